@@ -62,7 +62,8 @@ def link_alone(folder, count):
     peers = [socket.create_connection((hosts[0], port)).makefile("rwb") for _ in hosts[1:]]
     for peer, host in zip(peers, hosts[1:], strict=True):
         send(peer, "hello", protocol=messages.PROTOCOL, host=host)
-        send(peer, "ready", team=hosts[0], processes=1, gpus=0, port=0, key="")
+        # A script without a distribution does not care how many GPUs its peers have.
+        send(peer, "ready", team=hosts[0], processes=1, gpus=-1, port=0, key="")
     for peer in peers:
         expect(peer, "start")
     running = time.monotonic()

@@ -4,19 +4,16 @@ import contextlib
 import json
 import secrets
 import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
 
+sys.path.append(str(Path(__file__).parents[2] / "tests"))
+from support.aws import OFFLINE
+
 OURS = "trainshed:cpu-torch"
 TOOLKIT = "trainshed-benchmark:toolkit"
-OFFLINE = {
-    "AWS_EC2_METADATA_DISABLED": "true",
-    "AWS_ACCESS_KEY_ID": "testing",
-    "AWS_SECRET_ACCESS_KEY": "dummy-secret",
-    "AWS_DEFAULT_REGION": "us-east-1",
-    "AWS_ENDPOINT_URL": "http://127.0.0.1:9",
-}
 # It waits for the common start, and reports the end, the exit code and the largest process.
 STOPWATCH = """
 import json, os, subprocess, sys, time
