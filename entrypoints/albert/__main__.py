@@ -2,6 +2,7 @@
 
 import os
 
+from ..shared.imports import importing_framework
 from ..shared.run import Run, run_model
 from .declaration import MODEL
 from .places import data_root, find_files, place_outputs
@@ -11,8 +12,8 @@ def main(run: Run) -> None:
     place_outputs(run)
     files = find_files(run, data_root(run), may_be_empty=bool(run.sharded_channels))
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
-    from .job import pretrain
-
+    with importing_framework("torch"):
+        from .job import pretrain
     pretrain(run, files)
 
 

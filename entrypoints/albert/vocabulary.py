@@ -3,6 +3,7 @@
 import io
 import itertools
 import json
+import os
 import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from typing import Any
 from trainshed.contract.errors import JobError
 
 from ..shared.hub import SMALL_FILES, download
+from ..shared.imports import importing_framework
 from ..shared.run import Run
 from .config import PUBLISHED_VOCABULARY
 from .documents import read_documents
@@ -74,7 +76,9 @@ def _prepare(run: Run, files: Files, published: Path | None, into: Path) -> None
                 f"Warning: the model gets no tokenizer, as the channel has no {SPIECE}. {cause}"
             )
             return
-    from transformers import AlbertTokenizer
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # That it finds no torch.
+    with importing_framework("torch"):
+        from transformers import AlbertTokenizer
 
     try:
         tokenizer = AlbertTokenizer.from_pretrained(source, model_max_length=512)

@@ -4,6 +4,7 @@ import logging
 import sys
 import warnings
 
+from ..shared.imports import importing_framework
 from ..shared.run import Run, run_model
 from .corpus import check_channels
 from .declaration import MODEL
@@ -12,8 +13,8 @@ from .declaration import MODEL
 def main(run: Run) -> None:
     check_channels(run)
     _set_up_logging(run)
-    from .job import train_and_evaluate
-
+    with importing_framework():
+        from .job import train_and_evaluate
     train_and_evaluate(run)
 
 

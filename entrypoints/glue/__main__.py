@@ -2,6 +2,7 @@
 
 from ..shared.hugging_face.arguments import read_arguments
 from ..shared.hugging_face.sources import check_model
+from ..shared.imports import importing_framework
 from ..shared.run import Run, run_model
 from .data import open_data
 from .declaration import MODEL
@@ -11,8 +12,8 @@ def main(run: Run) -> None:
     args = read_arguments(run)
     check_model(run, args)
     data = None if run.sharded_channels else open_data(run, args)
-    from .job import train_and_evaluate
-
+    with importing_framework():
+        from .job import train_and_evaluate
     train_and_evaluate(run, args, data)
 
 

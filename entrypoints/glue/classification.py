@@ -61,18 +61,16 @@ class Classification:
         for suffix in ("", MISMATCHED):
             if tokens := self._splits.get("validation" + suffix):
                 logits = self._logits(replica, tokens)
-                own = score(
-                    metric_names(self._args, self._labels),
-                    tokens.labels,
-                    self._decide(logits),
-                    self._labels.positive,
-                )
+                own = {}
+                if replica.run.is_main:
+                    names = metric_names(self._args, self._labels)
+                    own = score(names, tokens.labels, self._decide(logits), self._labels.positive)
                 if self._args.task_name and len(own) > 1:
                     own["combined_score"] = sum(own.values()) / len(own)
                 loss = self.loss_of(torch.from_numpy(logits), torch.from_numpy(tokens.labels))
                 own |= {"loss": float(loss.mean()), "samples": len(logits)}
                 scores |= {name + suffix: value for name, value in own.items()}
-        return scores
+        return replica.ranks.from_main(scores)
 
     def predictions(self, replica: Replica, split: str) -> str:
         """As run_glue.py writes them."""

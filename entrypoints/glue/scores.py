@@ -4,13 +4,14 @@ import warnings
 from collections.abc import Sequence
 
 import numpy as np
-from scipy import stats
-from sklearn import metrics
 
 
 def score(
     names: Sequence[str], truth: "np.ndarray", predictions: "np.ndarray", positive: int
 ) -> dict[str, float]:
+    from scipy import stats  # Only rank 0 pays for these.
+    from sklearn import metrics
+
     formulas = {
         "accuracy": lambda: metrics.accuracy_score(truth, predictions),
         "f1": lambda: metrics.f1_score(truth, predictions, pos_label=positive, zero_division=0),

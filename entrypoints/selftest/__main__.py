@@ -1,12 +1,13 @@
 """Imports torch only once the options are checked."""
 
+from ..shared.imports import importing_framework
 from ..shared.run import Run, run_model
 from .declaration import MODEL
 
 
 def main(run: Run) -> None:
-    from .job import test_cluster
-
+    with importing_framework():
+        from .job import test_cluster
     test_cluster(run)
 
 
