@@ -6,6 +6,8 @@ from pathlib import Path
 
 from trainshed.contract.errors import JobError
 
+from ..shared.text import read_json_object
+
 PUBLISHED_VOCABULARY = 30_000
 # The network here has only these, which all of ALBERT's second version shares.
 _FIXED = {
@@ -43,11 +45,11 @@ SIZES = {
 
 def read_config(folder: Path) -> Config:
     path = folder / "config.json"
+    content = read_json_object(path)
     try:
-        content = json.loads(path.read_bytes())
         for key, value in _FIXED.items():
             if content.get(key, value) != value:
                 raise ValueError(f"its {key} is {content[key]!r}, and must be {value!r}")
         return Config(**{f.name: content[f.name] for f in fields(Config) if f.name in content})
-    except (OSError, ValueError, TypeError, AttributeError) as error:
+    except (ValueError, TypeError) as error:
         raise JobError(f"{path} is not the configuration of an ALBERT v2: {error}.") from None

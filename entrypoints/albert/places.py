@@ -2,21 +2,19 @@
 
 import os
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from trainshed.contract.archives import extract, is_archive
+from trainshed.contract.archives import is_archive
 from trainshed.contract.errors import JobError
 from trainshed.contract.layout import DEFAULT_ROOT, Layout
 
-from ..shared.channels import list_names, visible_entries
+from ..shared.channels import list_names, unpack, visible_entries, walk
 from ..shared.run import Run
+from ..shared.splits import names_split
 
 _RECORDS = re.compile(r"\.tfrec(ord)?s?(-\d+-of-\d+)?(\.gz)?$")
 _TEXT = re.compile(r"\.(txt|text|tokens|raw)(\.gz)?$")
-_HELD_OUT = re.compile(r"(?<![a-z])(valid(ation)?|val|dev|eval)(?![a-z])")
-_TEST = re.compile(r"(?<![a-z])test(?![a-z])")
 _NOT_DATA = ("checkpoints", "logs")
 _ORIGINAL_TREE = Path("albert_pretraining", "tfrecords")
 
@@ -43,8 +41,7 @@ def data_root(run: Run) -> Path:
 
 def place_outputs(run: Run) -> None:
     own = run.options.own
-    if own["model-dir"]:
-        run.say(f"Hyperparameter 'model_dir' is not needed: the model goes to {run.model_folder}.")
+    run.say_not_needed(["model-dir"], f"the model goes to {run.model_folder}")
     if own["name"]:
         run.tensorboard_folder /= own["name"]
     if (
@@ -71,31 +68,24 @@ def find_checkpoint(run: Run) -> Path | None:
     )
 
 
-def find_files(run: Run, root: Path, may_be_empty: bool = False) -> Files:
+def find_files(
+    run: Run, root: Path, may_be_empty: bool = False, is_unpacked: bool = False
+) -> Files:
     start = root / _ORIGINAL_TREE if (root / _ORIGINAL_TREE).is_dir() else root
-    found = list(_walk(start))
+    found = list(walk(start, skipped=_NOT_DATA))
     records = [file for file in found if _RECORDS.search(file.name.lower())]
     texts = [file for file in found if _TEXT.search(file.name.lower()) and not _is_about(file)]
     archives = list(filter(is_archive, found))
-    if (
-        not records
-        and not texts
-        and len(archives) == 1
-        and not root.is_relative_to(run.scratch / "extracted")
-    ):
-        return find_files(
-            run,
-            run.once_per_host("extracted", lambda into: extract(archives[0], into)),
-            may_be_empty,
-        )
+    if archives and not (records or texts or is_unpacked):
+        return find_files(run, unpack(run, "training", archives, start), may_be_empty, True)
     used = _of_this_length(run, records, start) or texts
 
-    def is_named(pattern: re.Pattern[str], file: Path) -> bool:
-        return pattern.search(str(file.relative_to(start)).lower()) is not None
+    def named(split: str) -> list[Path]:
+        return [file for file in used if names_split(str(file.relative_to(start)), split)]
 
-    tests = [file for file in used if is_named(_TEST, file)]
-    validation = [file for file in used if is_named(_HELD_OUT, file)] or tests
-    train = [file for file in used if not is_named(_HELD_OUT, file) and not is_named(_TEST, file)]
+    validation = named("validation") or named("test")
+    held_out = {*validation, *named("test")}
+    train = [file for file in used if file not in held_out]
     if not train and not may_be_empty:
         state = f"has only {list_names(found, start)}" if found else "is empty"
         raise JobError(
@@ -106,14 +96,6 @@ def find_files(run: Run, root: Path, may_be_empty: bool = False) -> Files:
     if unused := sorted({*found} - {*train, *validation, *models}):
         run.say(f"Not read: {list_names(unused, start)}.")
     return Files(not records, train, validation, _tokenizer(run, root, sorted(models)))
-
-
-def _walk(folder: Path, depth: int = 0) -> Iterator[Path]:
-    for entry in visible_entries(folder):
-        if not entry.is_dir():
-            yield entry
-        elif entry.name not in _NOT_DATA and depth < 8:
-            yield from _walk(entry, depth + 1)
 
 
 def _is_about(file: Path) -> bool:

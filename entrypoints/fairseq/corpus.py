@@ -10,10 +10,11 @@ from trainshed.contract.values import boolean
 
 from ..shared.channels import Search, list_names, visible_entries
 from ..shared.run import Run
+from ..shared.splits import SPLIT_WORDS
 
 CODES = "bpecodes"
 _CODES_NAMES = (CODES, "code", "codes", "bpe.codes")
-_OTHER_SPLIT_NAMES = {"valid": ("val", "dev", "validation"), "train": ("training",)}
+_SPELLINGS = {"train": SPLIT_WORDS["train"], "valid": SPLIT_WORDS["validation"]}
 
 MODEL_SEARCH = Search("model", lambda file: file.suffix == ".pt", "a fairseq checkpoint, *.pt")
 
@@ -165,7 +166,7 @@ def _find_text(
 
 
 def _spellings(split: str) -> tuple[str, ...]:
-    return split, *_OTHER_SPLIT_NAMES.get(split, ())
+    return _SPELLINGS.get(split, (split,))
 
 
 def _is_on(text: str | None) -> bool:

@@ -41,9 +41,7 @@ def stage(run: Run, corpus: Corpus, folders: list[Path], into: Path) -> None:
     copy_dictionaries(corpus, [corpus.folder], into)
     if codes := find_codes(run, folders):
         copy_codes(codes, into)
-    for option in ("bpe-operations", "joined-dictionary"):
-        if option in run.options.spelling:
-            run.say(f"Hyperparameter {option!r} is not needed: the data-bin has its vocabulary.")
+    run.say_not_needed(("bpe-operations", "joined-dictionary"), "the data-bin has its vocabulary")
     sizes = [len(Dictionary.load(str(into / dictionary_name(code)))) for code in corpus.languages]
     for split, prefixes in corpus.splits.items():
         counts = [_check(prefix, size) for prefix, size in zip(prefixes, sizes, strict=True)]

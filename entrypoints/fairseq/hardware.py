@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from fairseq.optim import adam
 
+from ..shared.precision import half_precision
 from ..shared.run import Run
 from .flag_policy import is_from_2018
 from .flags import Flags
 
 _PRECISION_FLAGS = {"fp16", "bf16", "amp", "memory_efficient_fp16", "memory_efficient_bf16"}
-_FIRST_BF16_GENERATION = 8
 
 
 class FusedAdam(torch.optim.AdamW):  # type: ignore[misc]
@@ -53,8 +53,7 @@ def _fit_to_cpu(run: Run, flags: Flags) -> None:
 def _fit_to_gpu(flags: Flags) -> None:
     args = flags.args
     if not _PRECISION_FLAGS & flags.given:
-        generation, _ = torch.cuda.get_device_capability(0)
-        args.bf16 = generation >= _FIRST_BF16_GENERATION
+        args.bf16 = half_precision(torch.cuda.get_device_capability(0)) == "bf16"
         args.fp16 = not args.bf16
     # Those two keep half-precision weights beside full-precision state, which torch's cannot.
     keeps_mixed_state = args.memory_efficient_fp16 or args.memory_efficient_bf16

@@ -102,8 +102,7 @@ def _require_same_data(run: Run, ranks: Ranks, data: Path) -> None:
         (into / "value").write_text(data_bin.fingerprint(data))
 
     fingerprint = (run.once_per_host("fingerprint", write) / "value").read_text()
-    if (rank := ranks.first_to_differ(fingerprint)) is not None:
-        raise JobError(f"Channel 'training' holds other data for rank {rank} than for rank 0.")
+    ranks.require_same(fingerprint, "data in channel 'training'")
 
 
 def _build_trainer(run: Run, cfg: Any, corpus: Corpus) -> Any:

@@ -11,6 +11,7 @@ from fairseq.logging import progress_bar
 from trainshed.contract.errors import JobError
 
 from ..shared.metrics import Metrics, diverged, require_finite
+from ..shared.pacing import SaveTimer, Speed
 from ..shared.run import Run, Stopped
 from ..shared.torch_ranks import Ranks
 from .state import State
@@ -31,10 +32,10 @@ class Loop:
         self._position = state.position
         self._metrics = metrics
         self._last_step: float = self._cfg.optimization.max_update or math.inf
-        self._saved_step = self.step if state.resumed_from else -1
-        self._saved_at = time.monotonic()
+        minutes = run.options.own["checkpoint-minutes"]
+        self._timer = SaveTimer(minutes, self.step if state.resumed_from else -1)
         self._save_is_overdue = False
-        self._timed_tokens = self._timed_seconds = 0.0
+        self._speed = Speed()
 
     @property
     def step(self) -> int:
@@ -47,7 +48,7 @@ class Loop:
             while not (ending := self._ending()):
                 self._train_epoch()
             self._run.say(f"Training ends at step {self.step}: {ending}.")
-            if self._saved_step != self.step:
+            if self._timer.saved_step != self.step:
                 self._save()
             # These come after the checkpoint, since a run with a higher limit would not do them.
             self._log_window()
@@ -55,7 +56,7 @@ class Loop:
                 self._validate()
         except Stopped:
             self._run.say(f"Stopping at step {self.step}.")
-            if self._saved_step != self.step:
+            if self._timer.saved_step != self.step:
                 self._save()
             raise
 
@@ -97,8 +98,7 @@ class Loop:
         bar = self._progress_bar(updates)
         started = time.monotonic()
         for samples in bar:
-            self._update(samples)
-            self._timed_seconds += time.monotonic() - started
+            self._speed.add(self._update(samples), started)
             position.batches, position.epoch_is_over = batches.n, not updates.has_next()
             position.step_is_open = True
             if self.step % self._cfg.common.log_interval == 0:
@@ -123,7 +123,8 @@ class Loop:
         batches = epochs.next_epoch_itr(shuffle=shuffle)
         return batches.skip(min(position.batches, len(batches)) - batches.n)
 
-    def _update(self, samples: list[Any]) -> None:
+    def _update(self, samples: list[Any]) -> float:
+        """Returns the tokens that it trained on."""
         try:
             with fairseq_metrics.aggregate(_WINDOW) as window:
                 # Without raise_oom, fairseq drops a batch that does not fit and carries on.
@@ -134,15 +135,15 @@ class Loop:
                 if isinstance(cause, FloatingPointError):
                     raise diverged(f"fairseq reports {cause.args[0]!r}", self.step + 1) from None
             raise
-        if output is not None:  # fp16 skips the update when the gradients overflow.
-            require_finite("training loss", float(output["loss"]), self.step)
-            self._timed_tokens += float(window["wpb"].val) if "wpb" in window else 0
         self._run.report_step(self.step)
+        if output is None:  # fp16 skips the update when the gradients overflow.
+            return 0
+        require_finite("training loss", float(output["loss"]), self.step)
+        return float(window["wpb"].val) if "wpb" in window else 0
 
     def _agree_to_go_on(self) -> None:
-        minutes = self._run.options.own["checkpoint-minutes"]
-        overdue = 0 < 60 * minutes <= time.monotonic() - self._saved_at
-        stop, self._save_is_overdue = self._ranks.any(self._run.stop_requested, overdue)
+        votes = self._run.stop_requested, self._timer.is_overdue
+        stop, self._save_is_overdue = self._ranks.any(*votes)
         if stop:
             raise Stopped
 
@@ -186,7 +187,7 @@ class Loop:
 
     def _save(self) -> None:
         self._state.save(self._metrics)
-        self._saved_step, self._saved_at = self.step, time.monotonic()
+        self._timer.note_saved(self.step)
         self._save_is_overdue = False
 
     def _log_window(self) -> None:
@@ -197,11 +198,10 @@ class Loop:
         values: dict[str, float] = {"epoch": position.epoch - (position.batches == 0)}
         values |= {name: float(meters[name].avg) for name in _LOGGED_METERS if name in meters}
         values["lr"] = self._trainer.get_lr()
-        if self._timed_seconds:
-            values["tokens_per_second"] = round(self._timed_tokens / self._timed_seconds)
+        values |= self._speed.reported_as("tokens_per_second")
         self._metrics.log(self.step, values | self._metrics.progress(self.step, self._last_step))
         fairseq_metrics.reset_meters(_WINDOW)
-        self._timed_tokens = self._timed_seconds = 0.0
+        self._speed = Speed()
 
     def _update_freq(self, epoch: int) -> int:
         by_epoch = self._cfg.optimization.update_freq

@@ -2,6 +2,7 @@
 
 import os
 
+from ..shared.imports import importing_framework
 from ..shared.run import Run, run_model
 from .data import open_data
 from .declaration import MODEL, NOT_NEEDED
@@ -10,15 +11,14 @@ from .places import find_weights
 
 def main(run: Run) -> None:
     for name, why in NOT_NEEDED.items():
-        if name in run.options.spelling:
-            run.say(f"Hyperparameter {run.options.spelling[name]!r} is not needed: {why}.")
+        run.say_not_needed([name], why)
     weights = find_weights(run)
     train, validation = open_data(run)
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     # Where it was tried, with AVX2, oneDNN's convolutions made a step a hundred times slower.
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
-    from .job import train_detector
-
+    with importing_framework("torch"):
+        from .job import train_detector
     train_detector(run, weights, train, validation)
 
 

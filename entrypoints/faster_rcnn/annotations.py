@@ -1,6 +1,5 @@
 """Reads and checks one COCO annotation file."""
 
-import json
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,8 +7,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from trainshed.contract.errors import JobError
+from trainshed.contract.values import as_float
 
-from ..shared.text import read_whole
+from ..shared.text import read_json_object
 
 
 class Object(NamedTuple):
@@ -34,7 +34,7 @@ class Annotations:
 
 
 def read_annotations(path: Path) -> Annotations:
-    document = _parse(path)
+    document = read_json_object(path, object_hook=_without_masks)
     categories: dict[int, str] = {}
     for where, record in _records(path, document, "categories"):
         key = _whole(record.get("id"), where, "id")
@@ -60,21 +60,13 @@ def read_annotations(path: Path) -> Annotations:
     return Annotations(dict(sorted(categories.items())), list(images.values()))
 
 
-def _parse(path: Path) -> Any:
-    def without_masks(record: dict[str, Any]) -> dict[str, Any]:
-        record.pop("segmentation", None)  # Most of a file, and gigabytes as Python's lists.
-        return record
-
-    try:
-        return json.loads(read_whole(path), object_hook=without_masks)
-    except json.JSONDecodeError as error:
-        raise JobError(f"{path}, line {error.lineno}, column {error.colno}: {error.msg}.") from None
-    except (ValueError, RecursionError):
-        raise JobError(f"{path} is not COCO's JSON.") from None
+def _without_masks(record: dict[str, Any]) -> dict[str, Any]:
+    record.pop("segmentation", None)  # Most of a file, and gigabytes as Python's lists.
+    return record
 
 
 def _records(path: Path, document: Any, key: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    records = document.get(key) if isinstance(document, dict) else None
+    records = document.get(key)
     if not isinstance(records, list):
         raise JobError(f"{path} has no list of {key}, so it is not a COCO annotation file.")
     for number, record in enumerate(records):
@@ -89,11 +81,11 @@ def _object(record: dict[str, Any], where: str, categories: dict[int, str]) -> O
     if category not in categories:
         raise JobError(f"{where}: category_id {category} is not among the categories.")
     box = record.get("bbox")
-    values = list(map(_number, box)) if isinstance(box, list) else []
+    values = list(map(as_float, box)) if isinstance(box, list) else []
     if len(values) != 4 or not all(map(math.isfinite, values)) or min(values[2:]) < 0:
         raise JobError(f"{where}: bbox is {box!r:.80}, but expected [left, top, width, height].")
     left, top, width, height = values
-    area = _number(record.get("area"))
+    area = as_float(record.get("area"))
     is_crowd = str(record.get("iscrowd")).lower() in ("1", "1.0", "true")
     return Object(
         (left, top, width, height), category, is_crowd, area if area > 0 else width * height
@@ -106,14 +98,7 @@ def _image_key(value: Any) -> str:
 
 
 def _whole(value: Any, where: str, name: str) -> int:
-    number = _number(value)
+    number = as_float(value)
     if not (number.is_integer() and 0 <= number < 2**53):
         raise JobError(f"{where}: {name} is {value!r:.80}, but expected a whole number.")
     return int(number)
-
-
-def _number(value: Any) -> float:
-    try:
-        return float(value)
-    except (TypeError, ValueError, OverflowError):
-        return math.nan

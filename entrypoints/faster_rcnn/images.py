@@ -1,20 +1,20 @@
 """Opens an image as RGB, the way up that its annotations have it."""
 
-import contextlib
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, ImageOps
 
 from trainshed.contract.errors import JobError
+
+from ..shared.images import in_eight_bits, open_image
 
 _ON_ITS_SIDE = (5, 6, 7, 8)
 
 
 def check_size(path: Path, stated: tuple[int, int] | None, annotations: Path) -> tuple[int, int]:
     """Reads only the header. Returns the width and height that the boxes refer to."""
-    with _opened(path) as image:
+    with open_image(path) as image:
         width, height = image.size
         if stated in (None, image.size):
             return width, height
@@ -31,22 +31,7 @@ def check_size(path: Path, stated: tuple[int, int] | None, annotations: Path) ->
 
 
 def read_image(path: Path, size: tuple[int, int]) -> Any:
-    with _opened(path) as stored:
+    with open_image(path) as stored:
         image = stored if stored.size == size else ImageOps.exif_transpose(stored)
-        if image.mode.startswith("I"):  # Converting 16 bits would cut them off, not scale them.
-            image = image.convert("I").point(lambda value: value / 257)
-        elif image.mode == "P":
-            image = image.convert("RGBA")
-        return image.convert("RGB")
-
-
-@contextlib.contextmanager
-def _opened(path: Path) -> Iterator[Any]:
-    try:
-        with Image.open(path) as image:
-            yield image
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        cause = (
-            "its format is unknown" if isinstance(error, Image.UnidentifiedImageError) else error
-        )
-        raise JobError(f"{path} is not a readable image: {cause}.") from None
+        # A palette's transparency converts only by way of RGBA.
+        return (image.convert("RGBA") if image.mode == "P" else in_eight_bits(image)).convert("RGB")

@@ -2,26 +2,20 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
-from trainshed.contract.archives import extract, is_archive
+from trainshed.contract.archives import is_archive
 from trainshed.contract.errors import JobError
 
-from ..shared.channels import MAX_DEPTH, Search, list_names
+from ..shared.channels import MAX_DEPTH, Search, list_names, only_one, unpack, walk
 from ..shared.run import Run
+from ..shared.splits import SPLIT_WORDS, names_split
 
 KERAS_SUFFIXES = (".h5", ".hdf5")
 _JSON = re.compile(r"\.json(\.gz)?$", re.IGNORECASE)
 _OTHER_TASKS = ("captions", "person_keypoints", "image_info", "stuff", "panoptic")
-_SPLITS = {
-    split: re.compile(rf"(?<![a-z])({words})(?![a-z])")
-    for split, words in (
-        ("train", "train(ing)?|trainval"),
-        ("validation", "valid(ation)?|val|minival|dev|eval"),
-        ("test", "test"),
-    )
-}
+_COCOS_OWN_WORDS = {"train": ("trainval",), "validation": ("minival",)}
 _WEIGHTS = Search(
     "weights",
     lambda file: file.name == "config.json" or file.suffix.lower() in KERAS_SUFFIXES,
@@ -36,10 +30,7 @@ def find_weights(run: Run) -> Path | None:
     folder = _WEIGHTS.open(run)
     if (folder / "config.json").exists():
         return folder
-    files = [file for file in _walk(folder, 0) if _WEIGHTS.wanted(file)]
-    if len(files) > 1:
-        raise JobError(f"Channel 'weights' has {list_names(files, folder)}. Point it at one.")
-    return files[0]
+    return only_one(list(filter(_WEIGHTS.wanted, walk(folder, 0))), folder, "weights files")
 
 
 def find_annotations(run: Run) -> tuple[Path, Path, Path | None]:
@@ -95,7 +86,7 @@ def find_images(root: Path, annotations: Path, names: Sequence[str]) -> Path:
         return sum(locate(folder, name) is not None for name in names[:20])
 
     if not any(map(hits, folders)):
-        folders += dict.fromkeys(file.parent for file in _walk(root))
+        folders += dict.fromkeys(file.parent for file in walk(root, MAX_DEPTH))
     return max(folders, key=hits)
 
 
@@ -110,32 +101,17 @@ def locate(folder: Path, name: str) -> Path | None:
 def _split_of(path: Path) -> str:
     """The file's name says more than its folder's."""
     for part in reversed(path.parts):
-        for split, pattern in _SPLITS.items():
-            if pattern.search(part.lower()):
+        for split in SPLIT_WORDS:
+            if names_split(part, split, *_COCOS_OWN_WORDS.get(split, ())):
                 return split
     return ""
 
 
 def _unpacked(run: Run) -> tuple[Path, list[Path]]:
     root = run.channels["coco"]
-    files = list(_walk(root))
+    files = list(walk(root, MAX_DEPTH))
     archives = list(filter(is_archive, files))
     if any(_JSON.search(file.name) for file in files) or not archives:
         return root, files
-    if len(archives) > 1:
-        raise JobError(f"Channel 'coco' has {list_names(archives, root)}. Point it at one.")
-    root = run.once_per_host("coco-extracted", lambda into: extract(archives[0], into))
-    return root, list(_walk(root))
-
-
-def _walk(folder: Path, depth: int = MAX_DEPTH) -> Iterator[Path]:
-    """With scandir, which need not ask about each of a hundred thousand images."""
-    try:
-        entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
-    except OSError as error:
-        raise JobError(f"{folder} cannot be read: {error.strerror}.") from None
-    for entry in (entry for entry in entries if not entry.name.startswith((".", "__MACOSX"))):
-        if not entry.is_dir():
-            yield Path(entry)
-        elif depth:
-            yield from _walk(Path(entry), depth - 1)
+    root = unpack(run, "coco", archives, root)
+    return root, list(walk(root, MAX_DEPTH))

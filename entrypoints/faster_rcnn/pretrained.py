@@ -1,7 +1,6 @@
 """Reads a backbone's published weights, from Keras's file or a Hugging Face folder."""
 
 import dataclasses
-import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ import safetensors.numpy
 
 from trainshed.contract.errors import JobError
 
-from ..shared.text import read_whole
+from ..shared.text import read_json_object
 from .architecture import BACKBONES, IMAGENET_MEAN, Arrays, Backbone, Convolution
 
 _KERAS_MEAN = (123.68, 116.779, 103.939)
@@ -63,7 +62,7 @@ def _keras_names(each: Convolution, is_older: bool) -> tuple[str, str]:
 
 
 def _from_hugging_face(folder: Path) -> tuple[Backbone, Arrays]:
-    config = {**json.loads(read_whole(folder / "config.json"))}
+    config = read_json_object(folder / "config.json")
     expected = {"model_type": "resnet", "hidden_act": "relu", "downsample_in_first_stage": False}
     for key, value in expected.items():
         if config.get(key, value) != value:
@@ -94,7 +93,7 @@ def _from_hugging_face(folder: Path) -> tuple[Backbone, Arrays]:
         return [kernel, *(stored[f"{name}.normalization.{part}"] for part in parts)]
 
     processor = folder / "preprocessor_config.json"
-    pixels = {**json.loads(read_whole(processor))} if processor.exists() else {}
+    pixels = read_json_object(processor) if processor.exists() else {}
     mean = 255 * np.array(pixels["image_mean"]) if "image_mean" in pixels else IMAGENET_MEAN
     scale = 1 / (255 * np.array(pixels.get("image_std", _IMAGENET_DEVIATION)))
     arrays = _with_frozen_norms(backbone, read, 1e-5)

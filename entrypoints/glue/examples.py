@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from trainshed.contract.errors import JobError, suggest
+from trainshed.contract.values import as_float
 
 from ..shared.hugging_face.arguments import Arguments
 from ..shared.tables import Row, read_rows
@@ -110,7 +111,4 @@ def _label(row: Row, column: str) -> str:
 
 
 def as_number(label: str) -> float | None:
-    try:
-        return float(label) if math.isfinite(float(label)) else None
-    except ValueError:
-        return None
+    return number if math.isfinite(number := as_float(label)) else None

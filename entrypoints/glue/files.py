@@ -10,19 +10,16 @@ from ..shared.hub import download
 from ..shared.hugging_face.arguments import Arguments
 from ..shared.hugging_face.sources import hub_access
 from ..shared.run import Run
+from ..shared.splits import SPLIT_WORDS
 from ..shared.tables import SUFFIXES, stem_of, suffix_of
 from .tasks import task_name
 
-SPLITS = ("train", "validation", "test")
+SPLITS = tuple(SPLIT_WORDS)
 MISMATCHED = "_mm"
 Files = dict[str, list[Path]]
 """By split. MNLI's mismatched ones have a suffix."""
 
-_WORDS = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("dev", "val", "valid", "validation", "eval"), "validation"),
-    "test": "test",
-}
+_WORDS = {word: split for split, words in SPLIT_WORDS.items() for word in words}
 _NAME = re.compile(
     rf"(?:.*[-_. ])?({'|'.join(_WORDS)})(?:[-_](?:mis)?matched)?(?:[-_. ]?\d+(?:-of-\d+)?)?"
 )

@@ -16,7 +16,7 @@ from ..shared.hugging_face.arguments import Arguments
 from ..shared.hugging_face.pretrained import Pretrained
 from ..shared.hugging_face.task import Batch
 from ..shared.run import Run
-from .settings import say_not_needed
+from ..shared.text import read_json_object
 
 V1, V2, V3 = "LayoutLM", "LayoutLMv2", "LayoutLMv3"
 _VERSIONS = {"bert": V1, "layoutlm": V1, "layoutlmv2": V2, "layoutxlm": V2, "layoutlmv3": V3}
@@ -99,7 +99,7 @@ class Family:
         reason = "there is no channel 'images'" if can_see else "this model takes no images"
         if can_see or has_images:
             self._run.say(f"Only words and their boxes are used: {reason}.")
-        say_not_needed(self._run, ("images-prefix", "tiam-probability", "tim-probability"), reason)
+        self._run.say_not_needed(("images-prefix", "tiam-probability", "tim-probability"), reason)
         return False
 
 
@@ -133,7 +133,4 @@ def _scaling_in(folder: Path | None) -> dict[str, Any]:
 def _json_in(folder: Path | None, stem: str) -> dict[str, Any]:
     if folder is None or not (file := folder / f"{stem}.json").exists():
         return {}
-    try:
-        return {**json.loads(file.read_bytes())}
-    except (ValueError, TypeError) as error:
-        raise JobError(f"{file} is not a JSON object: {error}.") from None
+    return read_json_object(file)

@@ -4,10 +4,15 @@ import re
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
-from trainshed.contract.archives import extract, is_archive
 from trainshed.contract.errors import JobError
 
-from ..shared.channels import MAX_DEPTH, list_names, visible_entries
+from ..shared.channels import (
+    MAX_DEPTH,
+    leads_back,
+    unpack_if_packed,
+    visible_entries,
+    wrappers,
+)
 from ..shared.run import Run
 from ..shared.tables import suffix_of
 from .textract import numbered_parts
@@ -19,21 +24,9 @@ _BUCKET = re.compile(r"s3://[^/]*/?", re.IGNORECASE)
 def open_channel(run: Run, name: str) -> Path:
     """The channel's folder or, if it holds only an archive, that archive's content."""
     root = run.channels[name]
-    entries = visible_entries(root)
-    if not entries:
+    if not visible_entries(root):
         raise JobError(f"Channel {name!r} ({root}) is empty.")
-    if not all(map(is_archive, entries)):
-        return root
-    if len(entries) > 1:
-        raise JobError(
-            f"Channel {name!r} has several archives: {list_names(entries, root)}. Point it at one."
-        )
-    return run.once_per_host(f"{name}-extracted", lambda into: extract(entries[0], into))
-
-
-def files_in(folder: Path) -> Iterator[Path]:
-    for entry in visible_entries(folder):
-        yield from files_in(entry) if entry.is_dir() else [entry]
+    return unpack_if_packed(run, name, root)
 
 
 def responses_in(folder: Path) -> Iterator[Path]:
@@ -41,7 +34,7 @@ def responses_in(folder: Path) -> Iterator[Path]:
         yield folder
     for entry in visible_entries(folder):
         if entry.is_dir():
-            yield from responses_in(entry)
+            yield from () if leads_back(entry) else responses_in(entry)
         elif suffix_of(entry) in (".json", ".jsonl"):
             yield entry
 
@@ -51,13 +44,7 @@ class Folder:
         self.root = root
         self._channel = channel
         self._prefix = _BUCKET.sub("", prefix or "").strip("/")
-        self._roots = [root]
-        """Also the folders that only wrap the content, as an archive's often does."""
-        for _ in range(MAX_DEPTH):
-            inside = visible_entries(self._roots[-1])
-            if len(inside) != 1 or not inside[0].is_dir():
-                break
-            self._roots += inside
+        self._roots = wrappers(root)
 
     def resolve(self, reference: str) -> Path:
         key = self._key(reference)

@@ -6,18 +6,15 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
-from trainshed.contract.errors import JobError
+from ..shared.images import in_eight_bits, open_image
 
 
 def pack_thumbnail(file: Path, page_number: int, side: int) -> "np.ndarray":
     """Compressed, since paper is mostly white. Of a TIFF file with several pages, the right one."""
-    try:
-        with Image.open(file) as opened:
-            if opened.format == "TIFF" and opened.n_frames > 1:
-                opened.seek(page_number - 1)
-            image = _on_white(ImageOps.exif_transpose(opened))
-    except (OSError, EOFError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise JobError(f"{file} cannot be read as the image of a page: {error}.") from None
+    with open_image(file) as opened:
+        if opened.format == "TIFF" and opened.n_frames > 1:
+            opened.seek(page_number - 1)
+        image = _on_white(in_eight_bits(ImageOps.exif_transpose(opened)))
     pixels = image.resize((side, side), Image.Resampling.BILINEAR).tobytes()
     return np.frombuffer(zlib.compress(pixels, 1), np.uint8)
 
@@ -27,8 +24,6 @@ def unpack_thumbnail(packed: "np.ndarray", side: int) -> "np.ndarray":
 
 
 def _on_white(image: "Image.Image") -> "Image.Image":
-    if image.mode.startswith("I;16"):  # Pillow would clip these values, and not scale them.
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")

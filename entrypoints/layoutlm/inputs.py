@@ -7,12 +7,12 @@ from pathlib import Path
 
 from trainshed.contract.errors import JobError
 
-from ..shared.channels import list_names
+from ..shared.channels import list_names, walk
 from ..shared.hugging_face.arguments import Arguments
 from ..shared.run import Run
 from ..shared.tables import SUFFIXES, suffix_of
 from .dates import make_dates
-from .folders import Folder, files_in, open_channel, responses_in
+from .folders import Folder, open_channel, responses_in
 from .manifests import Classes, Entry, read_entries
 from .pairs import Pair, read_pairs, saved_data_set
 
@@ -92,7 +92,7 @@ class Texts:
 
 def _files(run: Run, channel: str, suffixes: tuple[str, ...]) -> list[Path]:
     root = open_channel(run, channel)
-    everything = list(files_in(root))
+    everything = list(walk(root))
     wanted = [file for file in everything if suffix_of(file) in suffixes]
     others = [file for file in everything if suffix_of(file) not in suffixes]
     if not wanted:

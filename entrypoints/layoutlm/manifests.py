@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from trainshed.contract import values as parsers
 from trainshed.contract.errors import JobError, suggest
 
 from ..shared.tables import Row, json_rows
@@ -121,13 +122,8 @@ def _plain(name: str | None) -> str:
 
 
 def _number(value: Any, least: float = -math.inf) -> float:
-    number = float(value)
-    if isinstance(value, bool) or not math.isfinite(number) or number < least:
-        raise ValueError(value)
-    return number
+    return parsers.number(least)(str(value))
 
 
 def _whole(value: Any) -> int:
-    if not _number(value).is_integer():
-        raise ValueError(value)
-    return int(float(value))
+    return parsers.whole_number(-(2**53))(str(value))

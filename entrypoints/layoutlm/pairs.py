@@ -1,15 +1,14 @@
 """Reads seq2seq's pairs of texts: from tables, reviewed manifests or a saved data set."""
 
-import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from trainshed.contract.errors import JobError
 
+from ..shared.channels import walk
 from ..shared.tables import Row, read_rows
-from ..shared.text import read_whole
-from .folders import files_in
+from ..shared.text import read_json_object
 from .manifests import expecting, labelling_of
 
 _COLUMNS = (("src_texts", "tgt_texts"), ("source", "target"), ("src", "tgt"), ("input", "output"))
@@ -23,7 +22,7 @@ class Pair(NamedTuple):
 
 def saved_data_set(root: Path, split: str) -> list[Path]:
     """The Arrow files of what `save_to_disk` wrote, or none. Its other Arrow files are caches."""
-    states = [file for file in files_in(root) if file.name == "state.json"]
+    states = [file for file in walk(root) if file.name == "state.json"]
     if len(states) > 1:  # A DatasetDict has a folder for each split.
         states = [state for state in states if state.parent.name == split]
         if len(states) != 1:
@@ -31,7 +30,7 @@ def saved_data_set(root: Path, split: str) -> list[Path]:
     if not states:
         return []
     with expecting(str(states[0]), "the list of '_data_files' that save_to_disk writes"):
-        listed = json.loads(read_whole(states[0]))["_data_files"]
+        listed = read_json_object(states[0])["_data_files"]
         return [states[0].with_name(each["filename"]) for each in listed]
 
 

@@ -27,7 +27,7 @@ def settle_arguments(run: Run) -> Arguments:
         args.dataloader_num_workers = loaders
     if args.dataproc_num_workers is None:
         args.dataproc_num_workers = readers
-    say_not_needed(run, _UNUSED[args.task_name], f"the task is {args.task_name}")
+    run.say_not_needed(_UNUSED[args.task_name], f"the task is {args.task_name}")
     if args.model_dir:
         _move_model_folder(run, args.model_dir)
     return args
@@ -36,12 +36,6 @@ def settle_arguments(run: Run) -> Arguments:
 def worker_counts(cpus: int, ranks: int) -> tuple[int, int]:
     """Every rank has its own loaders, but one rank reads the pages while its neighbours wait."""
     return min(_MOST_LOADERS, max(0, cpus // ranks - _SPARE_CORES)), max(1, cpus - _SPARE_CORES)
-
-
-def say_not_needed(run: Run, names: tuple[str, ...], reason: str) -> None:
-    for name in names:
-        if key := run.options.spelling.get(name):
-            run.say(f"Hyperparameter {key!r} is not needed: {reason}.")
 
 
 def _settle_phases(run: Run, args: Arguments) -> None:
@@ -70,7 +64,7 @@ def _settle_phases(run: Run, args: Arguments) -> None:
             raise JobError(
                 f"Early stopping and keeping the best model need evaluations, but {reason}."
             )
-        say_not_needed(run, ("eval-strategy", "eval-steps", "eval-on-start"), reason)
+        run.say_not_needed(("eval-strategy", "eval-steps", "eval-on-start"), reason)
         args.eval_strategy, args.eval_on_start = "no", False
 
 

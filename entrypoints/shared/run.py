@@ -8,7 +8,7 @@ import shutil
 import signal
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NoReturn
 
@@ -65,6 +65,11 @@ class Run:
         """Logs once for the whole job."""
         if self._speaks:
             print(text, flush=True)
+
+    def say_not_needed(self, options: Iterable[str], reason: str) -> None:
+        """Of those that the job has set."""
+        for key in filter(None, map(self.options.spelling.get, options)):
+            self.say(f"Hyperparameter {key!r} is not needed: {reason}.")
 
     def check_gpus(self, usable: int, is_cuda_build: bool) -> None:
         """A framework that cannot start CUDA falls back to the CPU, at the price of the GPUs."""

@@ -2,22 +2,14 @@
 
 import os
 from pathlib import Path
-from typing import Protocol, TypeVar
 
+from .agreement import Agreement
 from .run import Run
-
-T = TypeVar("T")
 
 _CHUNK_BYTES = 16 * 2**20
 
 
-class Ranks(Protocol):
-    def gather(self, value: T) -> list[T]: ...
-
-    def from_rank(self, rank: int, value: T) -> T: ...
-
-
-def complete_channels(run: Run, ranks: Ranks) -> None:
+def complete_channels(run: Run, ranks: Agreement) -> None:
     """Points each sharded channel at a folder that has all of its files."""
     is_keeper = run.local_rank == 0
     for name in sorted(run.sharded_channels):
@@ -35,12 +27,12 @@ def complete_channels(run: Run, ranks: Ranks) -> None:
                     copy.symlink_to(Path(root, file).resolve())
                 _share(run, ranks, owner, copy if is_keeper else Path(os.devnull))
             seen |= set(files)
-        ranks.gather(None)  # The keepers have finished writing.
+        ranks.wait_for_all()  # The keepers have finished writing.
         run.channels[name] = whole
     run.sharded_channels.clear()
 
 
-def _share(run: Run, ranks: Ranks, owner: int, path: Path) -> None:
+def _share(run: Run, ranks: Agreement, owner: int, path: Path) -> None:
     is_owner = owner == run.rank
     with path.open("rb" if is_owner else "wb") as file:
         while chunk := ranks.from_rank(owner, file.read(_CHUNK_BYTES) if is_owner else b""):

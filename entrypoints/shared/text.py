@@ -1,13 +1,14 @@
-"""Reads lines of text as people save them: any line ending, a byte order mark, UTF-16, gzip."""
+"""Reads text as people save it: any line ending, a byte order mark, UTF-16, gzip."""
 
 import codecs
 import gzip
 import io
+import json
 import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, cast
+from typing import IO, Any, cast
 
 from trainshed.contract.errors import JobError
 
@@ -44,6 +45,19 @@ def read_whole(path: Path) -> str:
         if (length := length + len(line)) > MAX_WHOLE_LENGTH:
             raise JobError(f"{path} has more than {MAX_WHOLE_LENGTH:,} characters. Split it.")
     return "\n".join(lines)
+
+
+def read_json_object(path: Path, **options: Any) -> dict[str, Any]:
+    """`options` are for json.loads."""
+    try:
+        content = json.loads(read_whole(path), **options)
+    except json.JSONDecodeError as error:
+        raise JobError(f"{path}, line {error.lineno}, column {error.colno}: {error.msg}.") from None
+    except (ValueError, RecursionError):  # A number or a nesting past Python's limits.
+        content = None
+    if not isinstance(content, dict):
+        raise JobError(f"{path} is not a JSON object.")
+    return content
 
 
 def _open_text(path: Path) -> IO[str]:

@@ -1,4 +1,4 @@
-"""What the ranks of a torch model settle among themselves, apart from gradients."""
+"""Sets torch.distributed up, and carries whatever is not a gradient."""
 
 import hashlib
 from collections.abc import Iterator
@@ -8,8 +8,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from trainshed.contract.errors import JobError
-
+from .agreement import Agreement
 from .run import Run
 
 T = TypeVar("T")
@@ -19,9 +18,9 @@ Tensors = dict[str, "torch.Tensor"]
 _LEAST_TIMEOUT = 1800
 
 
-class Ranks:
+class Ranks(Agreement):
     def __init__(self, run: Run, use_gpu: bool, backend: str | None = None) -> None:
-        self._run = run
+        super().__init__(run)
         gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
         run.check_gpus(gpus, is_cuda_build=bool(torch.version.cuda))
         if use_gpu:
@@ -44,9 +43,6 @@ class Ranks:
         if self._run.world_size > 1:
             dist.all_reduce(totals, group=self._group)
         return list(totals.tolist())
-
-    def from_main(self, value: T) -> T:
-        return self.from_rank(0, value)
 
     def from_rank(self, rank: int, value: T) -> T:
         box = [value]
@@ -86,32 +82,18 @@ class Ranks:
                 dist.broadcast(copy, 0, group=self._group)
             yield name, copy
 
-    def first_to_differ(self, value: object) -> int | None:
-        values = self.gather(value)
-        return next((rank for rank, other in enumerate(values) if other != values[0]), None)
-
     def copy_weights_from_main(self, model: "torch.nn.Module") -> None:
         if self._run.world_size > 1:
             for tensor in model.state_dict().values():
                 dist.broadcast(tensor, src=0)
 
     def require_equal_weights(self, model: "torch.nn.Module", part: int = 0) -> None:
-        """Ranks that drift apart raise no error by themselves; they only train a worse model.
-
-        Only ranks that have the same `part` of the model are compared.
-        """
         if self._run.world_size == 1:
             return
         digest = hashlib.sha256()
         for weights in model.parameters():
             digest.update(weights.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy())
-        firsts: dict[int, tuple[int, str]] = {}
-        for rank, (its_part, its_digest) in enumerate(self.gather((part, digest.hexdigest()))):
-            first, expected = firsts.setdefault(its_part, (rank, its_digest))
-            if its_digest != expected:
-                raise JobError(f"Rank {rank} ended with other weights than rank {first}.")
-        scope = " for their stage" * (len(firsts) > 1)
-        self._run.say(f"All {self._run.world_size} ranks hold equal weights{scope}.")
+        self._require_equal_digests(digest.hexdigest(), part)
 
 
 def _shapes(tensors: Tensors) -> list[tuple[str, Any, Any]]:

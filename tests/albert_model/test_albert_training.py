@@ -14,6 +14,7 @@ from support.containers import docker
 from support.processes import BIN, Logged
 from support.records import example, write_records
 from support.trees import PROJECT, SHARED, Tree
+from support.weights import largest_difference
 
 pytestmark = pytest.mark.container
 
@@ -33,10 +34,6 @@ TEXT = {"training": PROJECT / "examples" / "albert" / "data"}
 
 def weights(tree):
     return load_file(tree.model / "model.safetensors")
-
-
-def largest_difference(one, other):
-    return max(np.abs(one[name] - other[name]).max() for name in one)
 
 
 def losses(tree):
@@ -160,7 +157,7 @@ def test_the_captured_request_runs_on_the_original_tree_and_checkpoints_there(ne
             "sop_classifier",
         ),
         (
-            {"checkpoint_name": "/opt/ml/input/data/earlier", "skip_mlm": "1"},
+            {"checkpoint_name": "/opt/ml/input/data/earlier", "skip_mlm": "1", "skip_xla": "1"},
             "predictions",
         ),
     ],
@@ -186,7 +183,7 @@ def test_a_starting_point_is_taken_and_a_skipped_head_is_left_alone(
 
 @pytest.mark.parametrize("second_host_has", [9, 0])
 def test_shards_of_records_are_used_even_if_a_host_gets_none(network, second_host_has):
-    trees = network.trees(2, TINY, channels=TRAINING)
+    trees = network.trees(2, TINY | {"skip_xla": "true"}, channels=TRAINING)
     for tree, count in zip(trees, (12, second_host_has), strict=True):
         tree.input_data_config.write_text('{"training": {"S3DistributionType": "ShardedByS3Key"}}')
         if count:

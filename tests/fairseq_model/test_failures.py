@@ -35,7 +35,7 @@ def test_an_unknown_flag_fails_before_any_data_is_read(hosts, corpus):
 
 @pytest.mark.parametrize(
     ("languages", "cause"),
-    [(["de"], "train.de has 401 lines but"), (["de", "en"], "holds other data for rank 1")],
+    [(["de"], "train.de has 401 lines but"), (["de", "en"], "Rank 1 has other data in channel")],
 )
 def test_one_hosts_data_fails_both(hosts, corpus, tmp_path, languages, cause):
     longer = shutil.copytree(corpus, tmp_path / "longer")
@@ -91,7 +91,7 @@ def test_a_killed_rank_aborts_its_peer_which_does_not_try_to_save(hosts, corpus)
     job = TINY | {"save-interval": 1000, "max-update": 100_000}
     trees = hosts.trees(2, job, channels={"training": corpus})
     trees[0].checkpoints.mkdir()
-    leader, follower = (hosts.start(tree, OMP_NUM_THREADS="1") for tree in trees)
+    leader, follower = (hosts.start(tree) for tree in trees)
     leader.wait_for("metrics: step=10 ")
     rank_1 = re.search(r"rank 1 as process (\d+)", follower.log)[1]
     os.kill(int(rank_1), signal.SIGKILL)

@@ -19,10 +19,10 @@ def test_a_stop_on_a_follower_saves_and_the_next_run_ends_as_an_unbroken_one(hos
     hyperparameters, channels = TINY | {"max-update": 200}, {"training": corpus}
     unbroken = Tree(hosts.folder / "unbroken")
     unbroken.write(hyperparameters | {"distributed-world-size": 2}, channels=channels)
-    assert hosts.run(unbroken, OMP_NUM_THREADS="1") == [0]
+    assert hosts.run(unbroken) == [0]
 
     trees = hosts.trees(2, hyperparameters, channels=channels)
-    leader, follower = (hosts.start(tree, OMP_NUM_THREADS="1") for tree in trees)
+    leader, follower = (hosts.start(tree) for tree in trees)
     leader.wait_for("metrics: step=15 ")
     follower.process.terminate()
     assert [leader.wait(), follower.wait()] == [143, 143]
@@ -33,7 +33,7 @@ def test_a_stop_on_a_follower_saves_and_the_next_run_ends_as_an_unbroken_one(hos
     assert not trees[0].success.exists()
     assert not trees[1].checkpoints.exists()
 
-    assert hosts.run(*trees, OMP_NUM_THREADS="1") == [0, 0]
+    assert hosts.run(*trees) == [0, 0]
     assert f"at step {step}." in hosts.last[0].log
     assert_identical_runs(trees[0], unbroken)
 

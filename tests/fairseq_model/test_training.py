@@ -18,11 +18,11 @@ from support.translation import (
     assert_same_training,
     curve,
     exported_weights,
-    largest_difference,
     last_weights,
     load,
 )
 from support.trees import PROJECT, SHARED, Tree
+from support.weights import largest_difference
 from trainshed_models.fairseq.declaration import MODEL
 
 
@@ -119,7 +119,7 @@ def test_one_process_two_processes_and_two_hosts_train_alike(hosts, tree, corpus
 def test_the_weights_are_exactly_those_of_plain_fairseq_train(hosts, tree, data_bins, tmp_path):
     flags = TINY_FLAGS | {"max-epoch": 3}
     tree.write(flags | {"max-len-b": 5}, channels={"training": data_bins["mmap"]})
-    assert hosts.run(tree, OMP_NUM_THREADS="1") == [0]
+    assert hosts.run(tree) == [0]
     arguments = [
         f"--{key}" if value is True else f"--{key}={value}" for key, value in flags.items()
     ]
@@ -160,7 +160,7 @@ def test_the_captured_request_runs_unchanged(hosts, data_bins):
     hyperparameters = request["HyperParameters"] | {"max-update": 2}
     count = request["ResourceConfig"]["InstanceCount"]
     trees = hosts.trees(count, hyperparameters, channels={"training": data_bins["cached"]})
-    assert hosts.run(*trees, OMP_NUM_THREADS="1") == [0] * count
+    assert hosts.run(*trees) == [0] * count
     assert (trees[0].results["step"], trees[0].results["world_size"]) == (2, count)
 
 

@@ -159,7 +159,8 @@ def test_a_bad_record_is_named(coco, key, change, cause):
     [
         ("val/01.png", b"<html>", "val/01.png is not a readable image: its format is unknown"),
         (TRAIN, b'{"images": [\n{"id": 1,}', "instances_train.json, line 2, column"),
-        (TRAIN, b"[]", "has no list of categories"),
+        (TRAIN, b"[]", "is not a JSON object"),
+        (TRAIN, b"{}", "has no list of categories"),
         ("annotations/train2.json", b"{}", "Set train_annotations to one"),
     ],
 )

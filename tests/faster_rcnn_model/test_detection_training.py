@@ -15,6 +15,7 @@ from support.coco import FIT, write_subset
 from support.containers import Network, docker
 from support.processes import BIN, Logged
 from support.trees import PROJECT, SHARED, Tree
+from support.weights import largest_difference
 
 pytestmark = pytest.mark.container
 
@@ -41,10 +42,6 @@ def in_image(script, *arguments):
 
 def weights(tree):
     return load_file(max(tree.checkpoints.iterdir()) / "weights.safetensors")
-
-
-def largest_difference(one, other):
-    return max(np.abs(one[name] - other[name]).max() for name in one)
 
 
 def column(tree, name):

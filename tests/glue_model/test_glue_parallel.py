@@ -29,7 +29,7 @@ STAGES = {"mp_parameters": json.dumps({"partitions": 2, "microbatches": 2})}
 )
 def test_two_hosts_give_one_processs_weights(hosts, channels, unsplit, family, sent):
     trees = hosts.trees(2, COMPARABLE | sent, channels=channels(family))
-    assert hosts.run(*trees, OMP_NUM_THREADS="1") == [0, 0]
+    assert hosts.run(*trees) == [0, 0]
     assert trees[0].results["eval_samples"] == 41
     assert not any(trees[1].model.iterdir())
     assert_same_training(trees[0], unsplit(family))
@@ -79,20 +79,20 @@ def test_a_stopped_job_resumes_to_exactly_the_unbroken_result(hosts, channels, t
     )
     sent |= {"eval_steps": 9, "load_best_model_at_end": "True"}
     trees = hosts.trees(2, sent, channels=channels(dropout=True))
-    started = [hosts.start(tree, OMP_NUM_THREADS="1") for tree in trees]
+    started = [hosts.start(tree) for tree in trees]
     started[0].wait_for("metrics: step=14 ")
     started[1].process.terminate()
     assert [host.wait() for host in started] == [143, 143]
     assert 14 <= int(re.search(r"Stopping at step (\d+)", started[0].log)[1]) < 60
     assert weights(trees[0])
     assert not trees[1].checkpoints.exists()
-    assert hosts.run(*trees, OMP_NUM_THREADS="1") == [0, 0]
+    assert hosts.run(*trees) == [0, 0]
     assert "Resuming from" in hosts.last[0].log
 
     unbroken = type(trees[0])(tmp_path / "unbroken").write(
         sent | TWO, channels=channels(dropout=True)
     )
-    assert hosts.run(unbroken, OMP_NUM_THREADS="1") == [0]
+    assert hosts.run(unbroken) == [0]
     assert_same_training(trees[0], unbroken, tolerance=0)
 
 
@@ -106,7 +106,7 @@ def test_each_host_may_have_other_files_of_a_sharded_channel(hosts, channels, un
         shutil.copy(reviews / ("test.csv", "validation.csv")[number], tree.data / "training")
         modes = {"training": {"S3DistributionType": "ShardedByS3Key"}, "model_name_or_path": {}}
         tree.input_data_config.write_text(json.dumps(modes))
-    assert hosts.run(*trees, OMP_NUM_THREADS="1") == [0, 0]
+    assert hosts.run(*trees) == [0, 0]
     assert_same_training(trees[0], unsplit())
 
 

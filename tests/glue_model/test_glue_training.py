@@ -9,6 +9,7 @@ import pytest
 from support.classifiers import COMPARABLE, weights
 from support.processes import BIN, Logged
 from support.trees import PROJECT
+from support.weights import largest_difference
 from trainshed.contract.errors import JobError
 
 GLUE = {"trainshed_model": "glue"}
@@ -47,10 +48,7 @@ def test_the_steps_are_those_of_transformers_own_trainer(hosts, tree, channels, 
     transformers.Trainer(
         model, arguments, train_dataset=examples, processing_class=tokenizer
     ).train()
-    theirs = model.state_dict()
-    assert (
-        max(float((each - theirs[name]).abs().max()) for name, each in weights(tree).items()) < 2e-5
-    )
+    assert largest_difference(weights(tree), model.state_dict()) < 2e-5
 
 
 def test_it_writes_run_glues_files_and_keeps_checkpoints_out_of_the_model(unsplit):

@@ -29,7 +29,7 @@ def test_it_measures_every_rank_and_link(hosts):
 
 def test_a_host_that_is_held_back_is_named_in_every_failure_reason(hosts):
     trees = hosts.trees(3, SELFTEST | {"seconds": 15, "fail_if_slow": "true", "slow_ratio": 0.4})
-    started = [hosts.start(tree, OMP_NUM_THREADS="1") for tree in trees]
+    started = [hosts.start(tree) for tree in trees]
     started[0].wait_for("Measuring for")
     rank = int(re.search(r"rank 1 as process (\d+)", started[1].log)[1])
     for _ in range(11):

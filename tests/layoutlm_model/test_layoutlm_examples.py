@@ -122,7 +122,7 @@ def test_images_are_upright_on_white_and_of_the_right_page(tmp_path):
     first.save(tmp_path / "two.tif", save_all=True, append_images=[second])
     assert thumbnail("two.tif", 2) == [[70, 70]] * 2
     (tmp_path / "cut.png").write_bytes((tmp_path / "clear.png").read_bytes()[:45])
-    with pytest.raises(JobError, match=r"cut\.png cannot be read as the image"):
+    with pytest.raises(JobError, match=r"cut\.png is not a readable image"):
         thumbnail("cut.png")
 
 

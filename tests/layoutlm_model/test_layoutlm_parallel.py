@@ -8,6 +8,7 @@ import pytest
 from support.classifiers import COMPARABLE, weights
 from support.documents import PREFIXES
 from support.trees import Tree
+from support.weights import largest_difference
 
 # With 8 examples to a step, each epoch ends with one of a single example.
 BRIEF = COMPARABLE | {"trainshed_model": "layoutlm", "max_train_samples": 17, "max_steps": 5}
@@ -20,9 +21,7 @@ TASKS = {
 
 
 def assert_same_run(one, other, tolerance=2e-5):
-    ours, theirs = weights(one), weights(other)
-    assert ours.keys() == theirs.keys()
-    assert max(float((ours[name] - theirs[name]).abs().max()) for name in ours) <= tolerance
+    assert largest_difference(weights(one), weights(other)) <= tolerance
     assert one.results["n_examples"] >= 7
     for rows in zip(one.history, other.history, strict=True):
         untimed = [{n: value for n, value in row.items() if "second" not in n} for row in rows]

@@ -5,6 +5,8 @@ import shutil
 import pytest
 from make_data import write_untrained_model
 
+from .weights import largest_difference
+
 NO_DROPOUT = {
     "bert": {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0},
     "roberta": {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0, "pad_token_id": 0},
@@ -57,9 +59,7 @@ def weights(tree):
 
 
 def assert_same_training(one, other, tolerance=2e-5):
-    ours, theirs = weights(one), weights(other)
-    assert ours.keys() == theirs.keys()
-    assert max(float((ours[name] - theirs[name]).abs().max()) for name in ours) <= tolerance
+    assert largest_difference(weights(one), weights(other)) <= tolerance
     for name in ("loss", "grad_norm", "eval_loss"):
         losses = [[row[name] for row in tree.history if name in row] for tree in (one, other)]
         assert losses[0]

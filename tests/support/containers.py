@@ -41,6 +41,8 @@ class Network:
         arguments = ["--name", name, "--network", self.name, "--volume", f"{tree.root}:/opt/ml"]
         arguments += ["--dns-opt", "timeout:1", "--dns-opt", "attempts:1", *options]
         arguments += ["--env", "OMP_NUM_THREADS=1", "--env", "OMPI_MCA_mpi_yield_when_idle=1"]
+        # A few tiny steps never win back the seconds that XLA's optimiser would take.
+        arguments += ["--env", "XLA_FLAGS=--xla_backend_optimization_level=0"]
         arguments += [f"--env={name}={value}" for name, value in OFFLINE.items()]
         arguments += [] if root else ["--user", f"{os.getuid()}:{os.getgid()}"]
         arguments += ["--network-alias", alias] if alias else []

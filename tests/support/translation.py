@@ -2,6 +2,8 @@
 
 import pytest
 
+from .weights import largest_difference
+
 TEXT = {"source-lang": "de", "target-lang": "en", "bpe-operations": 100}
 TINY_FLAGS = {
     "arch": "transformer",
@@ -44,12 +46,6 @@ def last_weights(tree):
 
 def exported_weights(tree):
     return load(tree.model / "checkpoint_best.pt")["model"]
-
-
-def largest_difference(weights, others):
-    assert weights.keys() == others.keys()
-    compared = [name for name in weights if not name.endswith("_float_tensor")]
-    return max(float((weights[name] - others[name]).abs().max()) for name in compared)
 
 
 def curve(tree, name="loss"):

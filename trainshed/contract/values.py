@@ -23,7 +23,7 @@ def whole_number(least: int, most: float = math.inf) -> Callable[[str], int]:
     limits = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
 
     def parse(text: str) -> int:
-        value = _number(text)
+        value = as_float(text)
         if not (value.is_integer() and least <= value <= most):
             raise ValueError(f"a whole number {limits}")
         return int(value)
@@ -36,7 +36,7 @@ def number(least: float, most: float = math.inf, exclusive: bool = False) -> Cal
     limits = limits if most == math.inf else f"from {least} to {most}"
 
     def parse(text: str) -> float:
-        value = _number(text)
+        value = as_float(text)
         if not (math.isfinite(value) and least <= value <= most) or (exclusive and value == least):
             raise ValueError(f"a number {limits}")
         return value
@@ -53,7 +53,7 @@ def json_object(text: str) -> dict[str, Any]:
 
 def duration(text: str) -> float:
     """In any unit. The upper limit keeps a timeout within what sockets and locks accept."""
-    value = _number(text)
+    value = as_float(text)
     if not 0 <= value <= 10**7:
         raise ValueError("a number from 0 to 10,000,000")
     return value
@@ -73,8 +73,9 @@ def names(text: str) -> tuple[str, ...]:
     return tuple(re.findall(r"""[^\s,"'\[\]]+""", text))
 
 
-def _number(text: str) -> float:
+def as_float(value: Any) -> float:
+    """NaN, which fails every comparison, for whatever is not a number."""
     try:
-        return float(text)
-    except ValueError:
+        return float(value)
+    except (TypeError, ValueError, OverflowError):
         return math.nan

@@ -12,6 +12,7 @@ import safetensors.numpy
 
 from ..checkpoints import Checkpoints
 from ..metrics import Metrics, require_finite
+from ..pacing import SaveTimer, Speed, Window, add_step, take_means
 from ..run import Run, Stopped
 from .optimizers import Optimizer
 from .ranks import Ranks
@@ -54,8 +55,7 @@ class _Position:
     step: int = 0
     evaluated_step: int = 0
     loss_scale: float = 1.0
-    window: dict[str, float] = field(default_factory=dict)
-    """Sums since the last logged step, with their number as "steps"."""
+    window: Window = field(default_factory=dict)
 
 
 class Loop:
@@ -76,8 +76,8 @@ class Loop:
         self._checkpoints = Checkpoints(run.checkpoint_folder, identity)
         self._position = _Position(loss_scale=update.loss_scale)
         self.metrics = self._restore()
-        self._saved_step, self._saved_at = self.step, time.monotonic()
-        self._timed_steps = self._timed_seconds = self._waited_seconds = 0.0
+        self._timer = SaveTimer(schedule.save_minutes, self.step)
+        self._speed, self._waited_seconds = Speed(), 0.0
 
     @property
     def step(self) -> int:
@@ -99,7 +99,7 @@ class Loop:
             self._log_window()
             self._ranks.require_equal_weights(self._files[WEIGHTS].values())
             self._export()
-            self._ranks.gather(None)
+            self._ranks.wait_for_all()
         return self._evaluate()
 
     def _take_steps(self) -> None:
@@ -112,19 +112,16 @@ class Loop:
                 began, step, batches = time.monotonic(), self.step + 1, coming.result()
                 self._waited_seconds += time.monotonic() - began
                 coming = reader.submit(self._task.batches, step + 1)
-                is_overdue = 0 < 60 * schedule.save_minutes <= began - self._saved_at
                 rate = self._task.learning_rate(step)
                 values, (must_stop, is_overdue) = self._update(
-                    batches, rate, step, self._run.stop_requested, is_overdue
+                    batches, rate, step, self._run.stop_requested, self._timer.is_overdue
                 )
                 require_finite("training loss", values["loss"], step)
                 require_finite("gradient's norm", values["grad_norm"], step)
                 position.step = step
                 self._run.report_step(step)
-                for name, value in (values | {"steps": 1}).items():
-                    position.window[name] = position.window.get(name, 0) + value
-                self._timed_steps += 1
-                self._timed_seconds += time.monotonic() - began
+                add_step(position.window, values)
+                self._speed.add(self._task.examples_per_step, began)
                 if step % schedule.log == 0:
                     self._log_window()
                 if must_stop:
@@ -133,19 +130,14 @@ class Loop:
                     self._save()
 
     def _log_window(self) -> None:
-        window = self._position.window
-        if not (steps := window.pop("steps", 0)):
+        if not (values := take_means(self._position.window)):
             return
-        values = {name: total / steps for name, total in window.items()}
         values["learning_rate"] = self._task.learning_rate(self.step)
-        if self._timed_steps:
-            examples = self._timed_steps * self._task.examples_per_step
-            values["samples_per_second"] = examples / self._timed_seconds
-            values["input_wait_percent"] = 100 * self._waited_seconds / self._timed_seconds
-            values["traces"] = self._update.traces
+        if speed := self._speed.reported_as("samples_per_second"):
+            waited = 100 * self._waited_seconds / self._speed.seconds
+            values |= speed | {"input_wait_percent": waited, "traces": self._update.traces}
         self.metrics.log(self.step, values | self.metrics.progress(self.step, self._schedule.last))
-        window.clear()
-        self._timed_steps = self._timed_seconds = self._waited_seconds = 0.0
+        self._speed, self._waited_seconds = Speed(), 0.0
 
     def _evaluate(self) -> dict[str, float]:
         scores = self._task.evaluate()
@@ -158,7 +150,7 @@ class Loop:
             self._task.export(self._run.model_folder)
 
     def _save(self) -> None:
-        if self._run.is_main and self._saved_step != self.step:
+        if self._run.is_main and self._timer.saved_step != self.step:
             self._position.loss_scale = self._update.loss_scale
             with self._checkpoints.writing(self.step) as folder:
                 for file, variables in self._files.items():
@@ -166,7 +158,7 @@ class Loop:
                     (folder / file).write_bytes(safetensors.numpy.save(arrays))
                 (folder / _POSITION).write_text(json.dumps(asdict(self._position)))
                 self.metrics.copy_history(folder)
-        self._saved_step, self._saved_at = self.step, time.monotonic()
+        self._timer.note_saved(self.step)
 
     def _restore(self) -> Metrics:
         folder = self._checkpoints.newest() if self._run.is_main else None
@@ -177,7 +169,7 @@ class Loop:
                 stored = safetensors.numpy.load_file(folder / file)
                 for name in stored.keys() & variables.keys():
                     variables[name].assign(stored[name])
-        self._position = self._ranks.from_rank(0, self._position)
+        self._position = self._ranks.from_main(self._position)
         if self._update.loss_scale != 1:
             self._update.loss_scale = self._position.loss_scale
         self._ranks.copy_from_main(each for own in self._files.values() for each in own.values())

@@ -1,4 +1,4 @@
-"""Sets TensorFlow and Horovod up, and settles among the ranks whatever is not a gradient."""
+"""Sets TensorFlow and Horovod up, and carries whatever is not a gradient."""
 
 import hashlib
 import os
@@ -7,19 +7,18 @@ from typing import Any, TypeVar
 
 import tensorflow as tf
 
-from trainshed.contract.errors import JobError
-
+from ..agreement import Agreement
+from ..precision import half_precision
 from ..run import Run
 
 T = TypeVar("T")
 
-_FIRST_BF16_GENERATION = 8
 _TYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 
-class Ranks:
+class Ranks(Agreement):
     def __init__(self, run: Run, precision: str | None) -> None:
-        self._run = run
+        super().__init__(run)
         gpus = tf.config.list_physical_devices("GPU")
         self.has_gpu = bool(gpus)
         run.check_gpus(len(gpus), is_cuda_build=tf.test.is_built_with_cuda())
@@ -28,8 +27,8 @@ class Ranks:
             gpu = gpus[run.local_rank]
             tf.config.set_visible_devices(gpu, "GPU")
             tf.config.experimental.set_memory_growth(gpu, True)
-            generation, _ = tf.config.experimental.get_device_details(gpu)["compute_capability"]
-            precision = precision or ("bf16" if generation >= _FIRST_BF16_GENERATION else "fp16")
+            details = tf.config.experimental.get_device_details(gpu)
+            precision = precision or half_precision(details["compute_capability"])
         else:
             threads = int(os.environ["OMP_NUM_THREADS"].partition(",")[0])
             tf.config.threading.set_intra_op_parallelism_threads(threads)
@@ -61,20 +60,13 @@ class Ranks:
         if self._horovod:
             self._horovod.broadcast_variables(list(variables), 0)
 
-    def require_same(self, value: object, what: str) -> None:
-        values = self.gather(value)
-        for rank in (rank for rank, other in enumerate(values) if other != values[0]):
-            raise JobError(f"Rank {rank} has other {what} than rank 0.")
-
     def require_equal_weights(self, variables: Iterable[Any]) -> None:
-        """Ranks that drift apart raise no error by themselves; they only train a worse model."""
         if self._horovod:
             digest = hashlib.sha256(b"".join(each.numpy().tobytes() for each in variables))
-            self.require_same(digest.hexdigest(), "weights")
-            self._run.say(f"All {self._run.world_size} ranks hold equal weights.")
+            self._require_equal_digests(digest.hexdigest())
 
     def leave(self) -> None:
         """Together, since Horovod brings down a rank that is still writing when another exits."""
         if self._horovod:
-            self.gather(None)
+            self.wait_for_all()
             self._horovod.shutdown()

@@ -6,10 +6,9 @@ from typing import Any
 
 import torch
 
+from ..precision import half_precision
 from ..run import Run
 from .arguments import Arguments
-
-_FIRST_BF16_GENERATION = 8
 
 
 class Hardware:
@@ -18,7 +17,7 @@ class Hardware:
         self.device = torch.device("cuda", run.local_rank) if self.has_gpu else torch.device("cpu")
         bf16, fp16 = args.bf16, args.fp16
         if self.has_gpu and bf16 is None and fp16 is None:
-            bf16 = torch.cuda.get_device_capability(0)[0] >= _FIRST_BF16_GENERATION
+            bf16 = half_precision(torch.cuda.get_device_capability(0)) == "bf16"
             fp16 = not bf16
         if not self.has_gpu and (fp16 or args.tf32):
             run.say("Hyperparameters 'fp16' and 'tf32' need a GPU, so they are off.")

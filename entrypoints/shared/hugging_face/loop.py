@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ..metrics import Metrics, require_finite
+from ..pacing import SaveTimer, Speed, add_step, take_means
 from ..run import Stopped
 from .optimizer import Optimizer
 from .order import Order, Piece
@@ -36,10 +37,9 @@ class Loop:
         self._state.restore()
         self.position = self._state.position
         self.metrics = metrics_class(self._run, self.position.step, self._state.resumed_from)
-        self._saved_step = self.position.step if self._state.resumed_from else -1
-        self._saved_at = time.monotonic()
-        self._timed = {"window": [0.0, 0.0], "run": [0.0, 0.0]}
-        """Examples and seconds."""
+        minutes = self._args.checkpoint_minutes if self._args.save_strategy != "no" else 0
+        self._timer = SaveTimer(minutes, self.position.step if self._state.resumed_from else -1)
+        self._window_speed, self._run_speed = Speed(), Speed()
 
     def train(self) -> dict[str, float]:
         """Leaves the model folder, also on a stop. Returns what Trainer's own `train` reports."""
@@ -64,7 +64,7 @@ class Loop:
                 self._evaluate()
             self._replica.require_equal_weights()
             self._state.export()
-        examples, seconds = self._timed["run"]
+        examples, seconds = self._run_speed.amount, self._run_speed.seconds
         return {
             "epoch": position.step / order.steps_per_epoch,
             "train_loss": position.loss_sum / max(1, position.step),
@@ -85,8 +85,8 @@ class Loop:
                 if (batches := next(steps, None)) is None:
                     return
                 must_stop, is_save_overdue, examples = self._take_step(batches)
-                for timed in self._timed.values():
-                    timed[:] = timed[0] + examples, timed[1] + time.monotonic() - began
+                self._window_speed.add(examples, began)
+                self._run_speed.add(examples, began)
                 is_first = position.step == 1 and args.logging_first_step
                 if is_first or self._is_due(args.logging_strategy, args.logging_steps):
                     self._log_window()
@@ -112,14 +112,10 @@ class Loop:
         own = replica.accumulate(self._task, batches, self._optimizer.loss_scale)
         norm = self._optimizer.update(step)
         examples = sum(len(piece.examples) for piece, _ in batches if piece.weight)
-        minutes = (time.monotonic() - self._saved_at) / 60
-        is_overdue = (
-            0 < self._args.checkpoint_minutes <= minutes and self._args.save_strategy != "no"
-        )
         names = sorted(own)
         must_stop, is_save_overdue, total, *losses = self._ranks.sum(
             self._run.stop_requested,
-            is_overdue,
+            self._timer.is_overdue,
             examples * replica.has_outputs,
             *(own[n] for n in names),
         )
@@ -128,8 +124,7 @@ class Loop:
         require_finite("gradient's norm", norm, step)
         position.step = step
         position.loss_sum += values["loss"]
-        for name, value in (values | {"grad_norm": norm, "steps": 1}).items():
-            position.window[name] = position.window.get(name, 0) + value
+        add_step(position.window, values | {"grad_norm": norm})
         self._run.report_step(step)
         return must_stop > 0, is_save_overdue > 0, total
 
@@ -140,19 +135,16 @@ class Loop:
         return strategy == "steps" and self.position.step % steps == 0
 
     def _log_window(self) -> None:
-        step, window = self.position.step, self.position.window
-        if not (steps := window.pop("steps", 0)):
+        if not (values := take_means(self.position.window)):
             return
-        values = {name: total / steps for name, total in window.items()}
+        step = self.position.step
         values |= {
             "learning_rate": self._optimizer.learning_rate(step),
             "epoch": step / self.order.steps_per_epoch,
         }
-        examples, seconds = self._timed["window"]
-        values |= {"samples_per_second": examples / seconds} if seconds else {}
+        values |= self._window_speed.reported_as("samples_per_second")
         self.metrics.log(step, values | self.metrics.progress(step, self.order.last_step))
-        window.clear()
-        self._timed["window"] = [0.0, 0.0]
+        self._window_speed = Speed()
 
     def _evaluate_if_due(self) -> None:
         args, step = self._args, self.position.step
@@ -167,7 +159,7 @@ class Loop:
         args, position = self._args, self.position
         scores = self._task.evaluate(self._replica)
         self.metrics.log(position.step, {f"eval_{name}": value for name, value in scores.items()})
-        position.evaluated_step, self._saved_step = position.step, -1
+        position.evaluated_step, self._timer.saved_step = position.step, -1
         if not args.load_best_model_at_end:
             return
         score, sign = scores[args.metric_for_best_model], 1 if args.greater_is_better else -1
@@ -181,9 +173,9 @@ class Loop:
             self._state.keep_as_best()
 
     def _save(self) -> None:
-        if self._saved_step != self.position.step:
+        if self._timer.saved_step != self.position.step:
             self._state.save(self.metrics)
-            self._saved_step, self._saved_at = self.position.step, time.monotonic()
+            self._timer.note_saved(self.position.step)
 
 
 def _unchanged(batches: Any) -> Any:

@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from trainshed.contract.archives import extract, is_archive
 from trainshed.contract.errors import JobError
 
-from ..channels import Search, list_names, visible_entries
+from ..channels import Search, unpack_if_packed, wrappers
 from ..hub import SMALL_FILES, download
 from ..run import Run
 from .arguments import Arguments
@@ -48,25 +47,13 @@ def find(run: Run, args: Arguments, key: str, patterns: Sequence[str] = SMALL_FI
     name: str = getattr(args, key)
     for path in (Path(name), *(folder / name for folder in run.channels.values())):
         if path.exists():
-            return _unpacked(run, key, path)
+            content = unpack_if_packed(run, key, path)
+            return path if content == path else wrappers(content)[-1]
     if name.startswith(("/", ".")):
         raise JobError(f"Hyperparameter {key!r}: there is no {name}.")
     return download(
         run, name, patterns, MODEL_ADVICE, revision=args.model_revision, **hub_access(args)
     )
-
-
-def _unpacked(run: Run, key: str, path: Path) -> Path:
-    """Of an archive, or of a folder that has only that, the model's folder in scratch space."""
-    entries = visible_entries(path) if path.is_dir() else [path]
-    if not entries or not all(map(is_archive, entries)):
-        return path
-    if len(entries) > 1:
-        raise JobError(f"{path} has several archives: {list_names(entries, path)}. Name one.")
-    folder = run.once_per_host(f"{key}-unpacked", lambda into: extract(entries[0], into))
-    while len(inside := visible_entries(folder)) == 1 and inside[0].is_dir():
-        folder = inside[0]
-    return folder
 
 
 def hub_access(args: Arguments) -> dict[str, str | None]:

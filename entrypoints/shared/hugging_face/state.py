@@ -10,6 +10,7 @@ import torch
 
 from ..checkpoints import Checkpoints
 from ..metrics import Metrics
+from ..pacing import Window
 from .optimizer import Optimizer
 from .replica import Replica, placed_like, whole
 from .task import Batch, Task
@@ -24,8 +25,7 @@ class Position:
     evaluated_step: int = -1
     loss_scale: float = 1.0
     loss_sum: float = 0.0
-    window: dict[str, float] = field(default_factory=dict)
-    """Sums since the last logged step, with their number as "steps"."""
+    window: Window = field(default_factory=dict)
     best_score: float | None = None
     best_step: int = 0
     evaluations_without_gain: int = 0
@@ -87,7 +87,7 @@ class State:
         weights = self._weights()
         if self._run.is_main:
             self._task.export(weights, self._run.model_folder)
-        self._ranks.any(True)
+        self._ranks.wait_for_all()
 
     def _weights(self) -> Batch:
         return {name: each for part in self._collect(False) for name, each in part.items()}

@@ -1,6 +1,5 @@
 """What a job left behind, read with suspicion: a script can write anything to these files."""
 
-import contextlib
 import json
 import math
 import re
@@ -13,6 +12,7 @@ from typing import IO, Any
 from pydantic import BaseModel, Field, ValidationError
 
 from ...contract.layout import Layout
+from ...contract.values import as_float
 from ...supervise.record import FORMAT as RECORD_FORMAT
 from ..status import LogLine, Status
 
@@ -141,7 +141,4 @@ def _numbers(row: object) -> dict[str, float]:
 
 
 def _number(text: str) -> float:
-    with contextlib.suppress(ValueError):
-        if abs(value := float(text)) < 1e100:
-            return value
-    return math.nan
+    return value if abs(value := as_float(text)) < 1e100 else math.nan

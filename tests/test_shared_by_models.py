@@ -1,0 +1,62 @@
+"""What several models rely on, apart from text and checkpoints."""
+
+import subprocess
+import sys
+
+import pytest
+
+from trainshed.contract.errors import JobError
+from trainshed_models.layoutlm.folders import responses_in
+from trainshed_models.shared.channels import walk
+from trainshed_models.shared.splits import names_split
+from trainshed_models.shared.text import read_json_object
+
+
+def test_a_walk_follows_links_but_not_back_up(tmp_path):
+    for name in ("data/b/2.json", "data/a.json", "data/.hidden/3.json", "elsewhere/4.json"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    data = tmp_path / "data"
+    (data / "b" / "up").symlink_to("..")
+    (data / "linked").symlink_to("../elsewhere")
+    expected = [data / "a.json", data / "b/2.json", data / "linked/4.json"]
+    assert list(walk(data)) == list(responses_in(data)) == expected
+    assert list(walk(data, depth=0)) == list(walk(data, skipped=("b", "linked"))) == expected[:1]
+
+
+@pytest.mark.parametrize(
+    ("name", "is_held_out"),
+    [("VAL2017.json", True), ("a/dev-1.txt", True), ("interval.txt", False), ("devices", False)],
+)
+def test_a_splits_word_must_stand_apart(name, is_held_out):
+    assert names_split(name, "validation") == is_held_out
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_json_file_is_read_however_it_was_saved(tmp_path, encoding):
+    (tmp_path / "a.json").write_bytes('{\r\n"größe": 1\r\n}\r\n'.encode(encoding))
+    assert read_json_object(tmp_path / "a.json") == {"größe": 1}
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [('{\n"a": 1,}', "line 2, column 8"), ("[]", "not a JSON object"), ("[" * 10**5, "not a JSON")],
+    ids=["comma", "list", "deep"],
+)
+def test_a_bad_json_file_is_named(tmp_path, text, cause):
+    (tmp_path / "a.json").write_text(text)
+    with pytest.raises(JobError, match=rf"a\.json.*{cause}"):
+        read_json_object(tmp_path / "a.json")
+
+
+def test_what_a_frameworks_import_goes_without_is_there_afterwards():
+    script = """if True:
+        import gc, sys
+        from trainshed_models.shared.imports import importing_framework
+        with importing_framework():
+            import trainshed_models.glue.job
+        assert not {"boto3", "pandas", "scipy", "sklearn"} & sys.modules.keys()
+        assert gc.isenabled()
+        import sklearn.metrics
+    """
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
