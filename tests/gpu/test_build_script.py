@@ -196,3 +196,14 @@ def test_requirements_are_baked_in_unless_they_replace_the_framework(tmp_path, r
             "2.0.0"
             in docker("run", "--rm", "--network=none", image, "pip", "show", "iniconfig").stdout
         )
+
+
+def test_the_stages_that_both_dockerfiles_have_are_equal():
+    def stages(flavour):
+        text = (PROJECT / f"Dockerfile.{flavour}").read_text()
+        return dict(re.findall(r"^FROM \S+ AS (\S+)\n(.*?)\n\n", text, re.M | re.S))
+
+    cpu, gpu = stages("cpu"), stages("gpu")
+    shared = cpu.keys() & gpu.keys()
+    assert shared == {"system", "builder", "fairseq", "trainshed"}
+    assert {name: cpu[name] for name in shared} == {name: gpu[name] for name in shared}
