@@ -40,6 +40,7 @@ def in_image(mounts: dict, *command, **variables) -> list:
     options = [f"--volume={source.resolve()}:{target}" for target, source in mounts.items()]
     options += [f"--env={name}={value}" for name, value in variables.items()]
     options += ["--network=none", "--shm-size=2g", "--env=OMP_NUM_THREADS=1"]
+    options += ["--hostname=localhost"]  # torchrun waits for ever for its own name to resolve.
     return ["docker", "run", "--rm", *options, "--env=GLOO_SOCKET_IFNAME=lo", IMAGE, *command]
 
 
