@@ -1,10 +1,12 @@
 """A model's shape, under the names that transformers' AlbertConfig has."""
 
 import json
-from dataclasses import asdict, dataclass, fields
+from dataclasses import MISSING, asdict, dataclass, fields
 from pathlib import Path
+from typing import Any
 
 from trainshed.contract.errors import JobError
+from trainshed.contract.values import number, whole_number
 
 from ..shared.text import read_json_object
 
@@ -46,10 +48,16 @@ SIZES = {
 def read_config(folder: Path) -> Config:
     path = folder / "config.json"
     content = read_json_object(path)
-    try:
-        for key, value in _FIXED.items():
-            if content.get(key, value) != value:
-                raise ValueError(f"its {key} is {content[key]!r}, and must be {value!r}")
-        return Config(**{f.name: content[f.name] for f in fields(Config) if f.name in content})
-    except (ValueError, TypeError) as error:
-        raise JobError(f"{path} is not the configuration of an ALBERT v2: {error}.") from None
+    problem = f"{path} is not the configuration of an ALBERT v2"
+    for key, value in _FIXED.items():
+        if content.get(key, value) != value:
+            raise JobError(f"{problem}: its {key} is {content[key]!r}, and must be {value!r}.")
+    values: dict[str, Any] = {}
+    for field in fields(Config):
+        given = content.get(field.name, None if field.default is MISSING else field.default)
+        parse = whole_number(1) if field.type is int else number(0, exclusive=True)
+        try:
+            values[field.name] = parse(str(given))
+        except ValueError as kind:
+            raise JobError(f"{problem}: its {field.name} is {given!r}, not {kind}.") from None
+    return Config(**values)

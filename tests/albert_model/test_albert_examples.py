@@ -1,6 +1,8 @@
 """Pairs, masks and their order. None of this needs TensorFlow."""
 
 import gzip
+import json
+from dataclasses import asdict
 
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from trainshed.contract.errors import JobError
+from trainshed_models.albert.config import SIZES, read_config
 from trainshed_models.albert.corpus import shuffled
 from trainshed_models.albert.documents import read_documents
 from trainshed_models.albert.text_examples import TextExamples
@@ -85,3 +88,13 @@ def test_skipping_both_losses_is_refused_before_any_worker_starts(tree):
     sent = {"trainshed_model": "albert", "skip_sop": "true", "skip_mlm": '"true"'}
     with pytest.raises(JobError, match="leave no loss"):
         tree.write(sent, channels={"training": None}).plan()
+
+
+@pytest.mark.parametrize("size", [128, 128.0, "128", None, "n/a", 0.5])
+def test_a_configurations_sizes_are_whole_numbers(tmp_path, size):
+    (tmp_path / "config.json").write_text(json.dumps(asdict(SIZES["tiny"]) | {"hidden_size": size}))
+    if size in (128, "128"):
+        assert repr(read_config(tmp_path)) == repr(SIZES["tiny"])
+    else:
+        with pytest.raises(JobError, match=r"its hidden_size is .*, not a whole number"):
+            read_config(tmp_path)
