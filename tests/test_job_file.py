@@ -130,3 +130,14 @@ _BOMB = "hyperparameters:\n  a0: &a0 [x, x]\n" + "".join(
 def test_a_fault_is_named_with_its_line(tmp_path, text, message):
     with pytest.raises(JobError, match=f"my job.yaml.*{message}"):
         read(tmp_path, text)
+
+
+def test_a_channel_set_to_nothing_is_left_out(tmp_path):
+    text = "channels: {train: ., validation: nowhere}"
+    assert list(read(tmp_path, text, changes=["channels.validation="]).channels) == ["train"]
+
+
+def test_a_script_is_not_taken_for_a_job_file(tmp_path):
+    (tmp_path / "train.py").write_text("name: str = 'a'")
+    with pytest.raises(JobError, match=r"is a script, .* `script: train\.py`"):
+        read_job_file(tmp_path / "train.py")

@@ -60,3 +60,9 @@ def test_what_a_frameworks_import_goes_without_is_there_afterwards():
         import sklearn.metrics
     """
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+def test_without_mpi_a_horovod_model_asks_for_the_image(hosts, tree):
+    tree.write({"trainshed_model": "albert"}, channels={"training": None})
+    assert hosts.run(tree, PATH="") == [255]
+    assert "needs the packages of trainshed's image" in tree.headline

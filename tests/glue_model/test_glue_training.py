@@ -144,10 +144,13 @@ def test_bad_input_is_named(hosts, tree, channels, sent, cause):
 
 
 def test_a_model_that_cannot_be_fetched_is_named_with_the_way_round(hosts, tree, reviews, tmp_path):
-    tree.write(GLUE | {"model_name_or_path": "roberta-large"}, channels={"training": reviews})
+    channels = {"training": shutil.copytree(reviews, tmp_path / "reviews")}
+    tree.write(GLUE | {"model_name_or_path": "roberta-large"}, channels=channels)
+    (channels["training"] / "roberta_large").mkdir()
     assert hosts.run(tree, HF_ENDPOINT="http://127.0.0.1:9", HF_HOME=str(tmp_path)) == [255]
     assert tree.headline.startswith("roberta-large could not be fetched")
     assert "Under network isolation, put the model's files in a channel" in tree.reason
+    assert "Did you mean 'roberta_large'?" in tree.reason
 
 
 @pytest.mark.parametrize(

@@ -137,6 +137,8 @@ def test_the_scripts_own_text_stays_in_front_even_if_an_exit_hook_writes_it(host
             "raise RuntimeError('CUDA out of memory. Tried to allocate' + ' 2 GiB' * 500)",
             "batch size",
         ),
+        ("import os; os.environ['LOCAL_RANK']", "`distribution: torch`"),
+        ("import os; os.environ['SM_CHANNEL_TRAIN']", "no channel of that name"),
         ("raise RuntimeError('NCCL error in: x.cpp, unhandled system error')", "NCCL_DEBUG=INFO"),
         ("raise RuntimeError('NCCL error\\nDuplicate GPU detected')", "a GPU of its own"),
         ("import os; os.write(os.open('/dev/full', os.O_WRONLY), b'x')", "Raise VolumeSizeInGB"),

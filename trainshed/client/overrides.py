@@ -6,7 +6,7 @@ from typing import NamedTuple
 import yaml
 
 from ..contract.errors import JobError
-from .yaml_nodes import Keys, Reader, node_of, typed_node
+from .yaml_nodes import Keys, Reader, is_null, node_of, typed_node
 
 _FLAT_SECTIONS = (
     *(("hyperparameters",), ("settings",), ("environment",)),
@@ -55,9 +55,12 @@ def apply(override: Override, root: yaml.Node, reader: Reader, top_keys: Keys) -
         sections.get("hyperparameters")
     ):
         keys = ("hyperparameters", ".".join(keys))
-    is_in_channel = keys[0] == "channels" and keys[2:]
-    if is_in_channel and (channel := reader.mapping(sections.get("channels")).get(keys[1])):
-        root = reader.with_value(root, keys[:2], long_channel(channel))
+    is_of_channel = keys[0] == "channels" and keys[1:]
+    if is_of_channel and (channel := reader.mapping(sections.get("channels")).get(keys[1])):
+        if keys[2:]:
+            root = reader.with_value(root, keys[:2], long_channel(channel))
+        elif is_null(override.value):
+            return reader.with_value(root, keys[:1], reader.without(sections["channels"], keys[1]))
     return reader.with_value(root, keys, override.value)
 
 

@@ -34,6 +34,11 @@ class Places(dict[Keys, str]):
 
 
 def read_content(path: Path) -> bytes:
+    if path.suffix in (".py", ".sh"):
+        raise JobError(
+            f"{path} is a script, not a job file. Write a job.yaml beside it that says "
+            f"`script: {path.name}`, and give that."
+        )
     try:
         with path.open("rb") as file:
             content = file.read(MAX_FILE_BYTES + 1)
@@ -106,7 +111,7 @@ class Reader:
         return {key: value for key, (_, value) in entries.items()}
 
     def scalar(self, key: str, node: yaml.Node, parse: Callable[[str], T]) -> T:
-        if not isinstance(node, yaml.ScalarNode) or not node.value or _is_null(node):
+        if not isinstance(node, yaml.ScalarNode) or not node.value or is_null(node):
             raise self.error(node, f"{key} needs a single value.")
         try:
             return parse(node.value)
@@ -115,17 +120,17 @@ class Reader:
 
     def texts(self, node: yaml.Node | None, at: Keys) -> Any:
         """Nested dicts and lists of text. A key without a value is left out."""
-        if isinstance(node, yaml.ScalarNode) and not _is_null(node):
+        if isinstance(node, yaml.ScalarNode) and not is_null(node):
             return node.value
         if isinstance(node, yaml.SequenceNode):
             self._count(node)
             return [self.texts(item, at) for item in node.value]
         items = self.mapping(node, at).items()
-        return {key: self.texts(item, (*at, key)) for key, item in items if not _is_null(item)}
+        return {key: self.texts(item, (*at, key)) for key, item in items if not is_null(item)}
 
     def hyperparameter(self, node: yaml.Node) -> str:
         """A scalar's own text, or else JSON."""
-        if isinstance(node, yaml.ScalarNode) and not _is_null(node):
+        if isinstance(node, yaml.ScalarNode) and not is_null(node):
             return str(node.value)
         return self._json(node)
 
@@ -139,8 +144,12 @@ class Reader:
         entries[keys[0]] = (old_key if keys[1:] else new_key, self.with_value(old, keys[1:], value))
         return yaml.MappingNode("", list(entries.values()), (node or value).start_mark)
 
+    def without(self, node: yaml.Node, key: str) -> yaml.Node:
+        kept = [entry for name, entry in self._entries(node).items() if name != key]
+        return yaml.MappingNode("", kept, node.start_mark)
+
     def _entries(self, node: yaml.Node | None) -> dict[str, tuple[yaml.Node, yaml.Node]]:
-        if node is None or _is_null(node):
+        if node is None or is_null(node):
             return {}
         if not isinstance(node, yaml.MappingNode):
             raise self.error(node, "expected keys with values, like `name: value`.")
@@ -166,7 +175,7 @@ class Reader:
         if isinstance(node, yaml.MappingNode):
             items = self.mapping(node).items()
             return "{" + ", ".join(f"{json.dumps(k)}: {self._json(v)}" for k, v in items) + "}"
-        if _is_null(node):
+        if is_null(node):
             return "null"
         text: Any = node.value
         is_literal = _is_plain(node) and _JSON_LITERAL.fullmatch(text)
@@ -191,5 +200,5 @@ def _is_plain(node: yaml.Node) -> bool:
     return isinstance(node, yaml.ScalarNode) and node.style is None
 
 
-def _is_null(node: yaml.Node) -> bool:
+def is_null(node: yaml.Node) -> bool:
     return _is_plain(node) and node.value in ("", "~", "null")

@@ -12,6 +12,7 @@ import struct
 import sys
 from pathlib import Path
 
+from ..contract.errors import JobError
 from ..contract.job import Job
 from ..dispatch.plan import Plan, Worker
 from ..dispatch.script import LAUNCHERS
@@ -20,6 +21,7 @@ from .events import Inbox, RankOffered, SshCalled
 from .logs import say
 from .network import address_mismatch, is_loopback, listen, serve
 from .process import Children, Process, Role
+from .remedies import NEEDS_IMAGE
 
 _HOSTNAME_LIBRARY = Path(sys.prefix, "lib", "libhostname.so")
 """Where the image has one. It makes gethostname answer with the variable CURRENT_HOST."""
@@ -39,7 +41,14 @@ class Mpi:
         # Hosts that are processes on one machine need no SSH, but do need a socket each.
         self._is_one_machine = len(self._hosts) == 1 or all(map(is_loopback, self._hosts))
         self._path = plan.variables["PATH"]
-        self._mpirun = ssh.find_tool("mpirun", self._path, "openmpi-bin")
+        try:
+            self._mpirun = ssh.find_tool("mpirun", self._path, "openmpi-bin")
+        except JobError as error:  # With MPI alone, such a model would next lack Horovod.
+            raise (
+                JobError(f"There is no mpirun here. {NEEDS_IMAGE}")
+                if plan.program.is_built_in
+                else error
+            ) from None
         self._socket_name = f"trainshed-mpi-{job.settings.link_port}"
         if len(job.cluster.hosts) == 1:
             self._socket_name += f"-{os.getpid()}"

@@ -7,6 +7,7 @@ from pathlib import Path
 from ..contract.code import closed_library_advice
 from .machine_signs import is_full
 
+NEEDS_IMAGE = "A built-in model needs the packages of trainshed's image. Use ./build.sh cpu."
 OUT_OF_MEMORY = (
     "The kernel killed a process because the host's memory ran out. Use a larger instance, or "
     "fewer processes, data loader workers or cached examples."
@@ -22,6 +23,13 @@ _BY_PATTERN = {
     ),
     r"(?i)out of shared memory|insufficient shared memory|unable to (allocate shared memory"
     r"|write to file </torch_)|creating shared memory segment": _SHARED_MEMORY,
+    r"environment variable RANK expected|KeyError: '(LOCAL_RANK|RANK|WORLD_SIZE)'": (
+        "Only a job with a distribution has ranks. Set torch_distributed in the SDK, or "
+        "`distribution: torch` in the job file."
+    ),
+    r"KeyError: 'SM_CHANNEL_": (
+        "The job has no channel of that name. Each gives SM_CHANNEL_ and its name in capitals."
+    ),
     r"Duplicate GPU detected|invalid device ordinal": (
         "Each process needs a GPU of its own. Choose it by LOCAL_RANK, and run no more processes "
         "on a host than it has GPUs."
@@ -41,7 +49,7 @@ def remedy_for(symptom: str, folders: Iterable[Path], is_built_in: bool = False)
     """`folders` are those that the job writes to."""
     if missing := re.search(r"No module named '([\w.]+)'", symptom):
         if is_built_in:
-            return "A built-in model needs the packages of trainshed's image. Use ./build.sh cpu."
+            return NEEDS_IMAGE
         return closed_library_advice(missing[1]) or (
             f"If {missing[1].partition('.')[0]} is a package, add it to a requirements.txt beside "
             "the script."

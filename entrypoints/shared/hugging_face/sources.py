@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from trainshed.contract.errors import JobError
+from trainshed.contract.errors import JobError, suggest
 
-from ..channels import Search, unpack_if_packed, wrappers
+from ..channels import Search, unpack_if_packed, visible_entries, wrappers
 from ..hub import SMALL_FILES, download
 from ..run import Run
 from .arguments import Arguments
@@ -51,9 +51,14 @@ def find(run: Run, args: Arguments, key: str, patterns: Sequence[str] = SMALL_FI
             return path if content == path else wrappers(content)[-1]
     if name.startswith(("/", ".")):
         raise JobError(f"Hyperparameter {key!r}: there is no {name}.")
-    return download(
-        run, name, patterns, MODEL_ADVICE, revision=args.model_revision, **hub_access(args)
-    )
+    try:
+        return download(
+            run, name, patterns, MODEL_ADVICE, revision=args.model_revision, **hub_access(args)
+        )
+    except JobError as error:
+        local = (entry for folder in run.channels.values() for entry in visible_entries(folder))
+        meant = suggest(name, [entry.name for entry in local if entry.is_dir()])
+        raise JobError(f"{error}{meant}") from None
 
 
 def hub_access(args: Arguments) -> dict[str, str | None]:
