@@ -87,7 +87,10 @@ def test_a_package_is_installed_and_run_as_a_module(hosts, tree, python):
     assert "packaged __main__" in hosts.last[0].log
 
 
-def test_an_install_has_its_own_deadline_and_the_warm_pools_cache(hosts, tree, python, tmp_path):
+def test_an_install_has_its_own_deadline_and_the_warm_pools_cache(
+    hosts, tree, python, tmp_path, monkeypatch
+):
+    monkeypatch.delenv("PIP_CACHE_DIR", raising=False)  # A job's own would win.
     tree.write({"trainshed_install_timeout": 15}, script="")
     (tree.code / "setup.py").write_text(
         "import os, time\n"
