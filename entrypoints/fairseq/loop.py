@@ -135,11 +135,12 @@ class Loop:
                 if isinstance(cause, FloatingPointError):
                     raise diverged(f"fairseq reports {cause.args[0]!r}", self.step + 1) from None
             raise
+        tokens = 0.0
+        if output is not None:  # fp16 skips the update when the gradients overflow.
+            require_finite("training loss", float(output["loss"]), self.step)
+            tokens = float(window["wpb"].val) if "wpb" in window else 0
         self._run.report_step(self.step)
-        if output is None:  # fp16 skips the update when the gradients overflow.
-            return 0
-        require_finite("training loss", float(output["loss"]), self.step)
-        return float(window["wpb"].val) if "wpb" in window else 0
+        return tokens
 
     def _agree_to_go_on(self) -> None:
         votes = self._run.stop_requested, self._timer.is_overdue
