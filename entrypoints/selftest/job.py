@@ -26,7 +26,7 @@ def test_cluster(run: Run) -> None:
     seconds = own["seconds"] / (1 + (run.world_size > 1) + (len(firsts) > 1))
     check_arithmetic(device)
     checked = check_memory(device)
-    ranks.gather(None)  # All are measured under the same load.
+    ranks.wait_for_all()  # All are measured under the same load.
     run.say(f"Every device computes correctly. Measuring for {own['seconds']:g} s.")
     gflops = measure_gflops(device, seconds)
     run.report_step(1)

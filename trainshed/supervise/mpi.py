@@ -43,12 +43,10 @@ class Mpi:
         self._path = plan.variables["PATH"]
         try:
             self._mpirun = ssh.find_tool("mpirun", self._path, "openmpi-bin")
-        except JobError as error:  # With MPI alone, such a model would next lack Horovod.
-            raise (
-                JobError(f"There is no mpirun here. {NEEDS_IMAGE}")
-                if plan.program.is_built_in
-                else error
-            ) from None
+        except JobError:
+            if plan.program.is_built_in:  # With MPI alone, it would next lack Horovod.
+                raise JobError(f"There is no mpirun here. {NEEDS_IMAGE}") from None
+            raise
         self._socket_name = f"trainshed-mpi-{job.settings.link_port}"
         if len(job.cluster.hosts) == 1:
             self._socket_name += f"-{os.getpid()}"
