@@ -27,6 +27,7 @@ TEXT = " = Title = \n\nOne. Two!\nThree\n\n\nFour?\n"
         TEXT.replace("\n", "\r\n").encode("utf-8-sig"),
         gzip.compress(TEXT.encode("utf-16")),
     ],
+    ids=["plain", "windows", "gzipped"],
 )
 def test_blank_lines_end_documents_but_a_heading_stays_with_its_text(tmp_path, content):
     (tmp_path / "a.txt").write_bytes(content)
