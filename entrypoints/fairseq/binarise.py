@@ -55,8 +55,8 @@ def binarise(run: Run, corpus: Corpus, folders: list[Path], joined: bool, into: 
         copy_codes(codes, into)
     elif not given_dictionaries:
         _learn_codes(words[0] + words[1], run.options.own["bpe-operations"], into / CODES)
-    if (codes or given_dictionaries) and "bpe-operations" in run.options.spelling:
-        run.say("Hyperparameter 'bpe-operations' is not needed: a channel gives the vocabulary.")
+    if codes or given_dictionaries:
+        run.say_not_needed(["bpe-operations"], "a channel gives the vocabulary")
     segment = _segmenter(into / CODES)
     if given_dictionaries:
         copy_dictionaries(corpus, folders, into)

@@ -30,7 +30,7 @@ def fit_to_hardware(run: Run, flags: Flags) -> None:
     args.tpu = False  # fairseq's parser takes bf16 to mean a TPU.
     has_gpu = torch.cuda.is_available()
     if args.cpu and has_gpu and is_from_2018(run.options.passed_on):
-        run.say("Hyperparameter 'cpu' is not needed: in 2018 it did not apply to training.")
+        run.say_not_needed(["cpu"], "in 2018 it did not apply to training")
         args.cpu = False
     args.cpu = args.cpu or not has_gpu
     if args.cpu:

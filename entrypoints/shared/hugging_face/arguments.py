@@ -56,7 +56,7 @@ def _judge_the_rest(run: Run) -> None:
     for name, text in run.options.passed_on.items():
         key = run.options.spelling[name]
         if name in reasons:
-            run.say(f"Hyperparameter {key!r} is not needed: {reasons[name]}.")
+            run.say_not_needed([name], reasons[name])
             continue
         from transformers import TrainingArguments
 

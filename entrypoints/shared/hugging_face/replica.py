@@ -47,7 +47,7 @@ class Replica:
             fully_shard(model, **options)
             return
         if args.fsdp:
-            self.run.say("Hyperparameter 'fsdp' is not needed with one process.")
+            self.run.say_not_needed(["fsdp"], "there is one process")
         model.to(self.hardware.device)
         if self.count > 1:
             self._parallel = torch.nn.parallel.DistributedDataParallel(
