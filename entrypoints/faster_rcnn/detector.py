@@ -46,8 +46,9 @@ class Detector:
     def save(self, folder: Path) -> None:
         module = tf.Module()
         module.weights = list(self._network.variables.values())
-        module.__call__ = self.detect
-        tf.saved_model.save(module, str(folder), self.detect.get_concrete_function())
+        # Given the function and not its graph, saving would trace it all over again.
+        module.__call__ = graph = self.detect.get_concrete_function()
+        tf.saved_model.save(module, str(folder), graph)
         names = json.dumps(self._categories, indent=2)
         (folder / "categories.json").write_text(names + "\n")
 
