@@ -5,7 +5,7 @@ TEST_JOBS ?= 2
 LOCKS := docker/locks
 ENGINE_ANSWERS := docker info >/dev/null 2>&1
 
-.PHONY: demo test image test-gpu-image lint lock clean
+.PHONY: demo check test image test-gpu-image lint lock clean
 
 # With a Docker engine the hosts are containers; without one, they are local processes.
 # The installs come late, so that a machine that cannot run the demo is told at once.
@@ -15,6 +15,10 @@ demo: | $(BIN)/python
 	else echo "Outside Linux the demo needs a Docker engine. Start one." >&2; exit 1; fi
 	$(MAKE) .venv/.client
 	$(BIN)/trainshed run examples/fairseq/job.yaml
+
+# The quick tier, which needs neither Docker nor a framework.
+check: lint
+	$(BIN)/pytest --numprocesses $(TEST_JOBS) tests/unit $(PYTEST_ARGS)
 
 test:
 	$(MAKE) --jobs 2 image .venv/.frameworks .build/sdk-v2/.installed .build/sdk-v3/.installed
@@ -26,7 +30,7 @@ image:
 # Too large for every run: it builds 15 GB, with Horovod compiled twice. It needs no GPU.
 test-gpu-image: .venv/.frameworks
 	./build.sh gpu --no-efa
-	$(BIN)/pytest tests/gpu/gpu_image.py $(PYTEST_ARGS)
+	$(BIN)/pytest tests/image/gpu_image.py $(PYTEST_ARGS)
 
 lint: .venv/.client
 	$(BIN)/ruff check .

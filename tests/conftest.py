@@ -25,18 +25,14 @@ hypothesis.settings.register_profile("repeatable", derandomize=True, database=No
 hypothesis.settings.load_profile("repeatable")
 
 
-def pytest_addoption(parser):
-    parser.addoption(
-        "--require-containers", action="store_true", help="fail where container tests would skip"
-    )
-
-
-def pytest_collection_modifyitems(config, items):
+def pytest_collection_modifyitems(items):
     needy = [item for item in items if item.get_closest_marker("container")]
-    reason = why_unavailable() if needy else "none was selected"
-    if reason and config.getoption("--require-containers"):
+    reason = why_unavailable() if needy else None
+    if reason is None:
+        return
+    if os.environ.get("TEST_REQUIRE_ALL"):
         raise pytest.UsageError(f"The container tests cannot run: {reason}.")
-    for item in needy if reason else []:
+    for item in needy:
         item.add_marker(pytest.mark.skip(reason))
 
 

@@ -8,17 +8,17 @@ import urllib.request
 from pathlib import Path
 
 import boto3
-import pytest
 
 from trainshed.contract.machine import free_port
 
 from .processes import Logged, wait_until
+from .samples import missing
 
 
 class Registry:
     def __init__(self, folder, moto):
         if not shutil.which("docker-registry"):
-            pytest.skip("Debian's docker-registry is not installed")
+            missing("Debian's docker-registry is not installed")
         import bcrypt
 
         self.ecr = boto3.client("ecr", endpoint_url=moto.url)

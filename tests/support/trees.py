@@ -10,7 +10,6 @@ from trainshed.contract.machine import Machine
 from trainshed.dispatch.plan import make_plan
 
 PROJECT = Path(__file__).parents[2]
-SHARED = PROJECT.parent / "shared"
 
 
 class Tree(Layout):

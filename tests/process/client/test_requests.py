@@ -9,7 +9,8 @@ import pytest
 from botocore.validate import validate_parameters
 
 import trainshed
-from support.trees import PROJECT, SHARED, Tree
+from support.samples import captured_request
+from support.trees import PROJECT, Tree
 from trainshed import JobError
 from trainshed.client.schema import ChannelSource, SageMakerOptions
 from trainshed.dispatch.catalog import built_in_models
@@ -55,9 +56,7 @@ def test_an_example_passes_botocores_validation(validate, name, capsys):
 
 @pytest.mark.parametrize("name", CAPTURES)
 def test_an_example_agrees_with_what_the_sdk_sent(tmp_path, name):
-    path = SHARED / "reference" / "requests" / f"{CAPTURES[name]}.create-training-job.json"
-    if not path.exists():
-        pytest.skip(f"the captured request {path} is absent")
+    path = captured_request(CAPTURES[name])
     theirs = json.loads(path.read_text())
     # The captures are for P3, and the examples for current types with as many GPUs.
     as_captured = {

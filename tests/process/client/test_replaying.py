@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import trainshed
-from support.trees import SHARED
+from support.samples import captured_request
 from trainshed import JobError
 
 ENGINES = ["processes", pytest.param("docker", marks=pytest.mark.container)]
@@ -85,9 +85,7 @@ def test_a_key_cannot_lead_a_download_out_of_its_folder(moto, account, write):
 
 
 def test_an_sdk_request_can_run_a_built_in_model_in_place_of_its_script(command):
-    path = SHARED / "reference" / "requests" / "glue-smp.create-training-job.json"
-    if not path.exists():
-        pytest.skip(f"the captured request {path} is absent")
+    path = captured_request("glue-smp")
     printed = command("plan", path, "--set", "model=glue").stdout
     assert printed.startswith("test-hf-pt-qa-smmp: glue, multi-host, 16 processes on 2 hosts\n")
 

@@ -16,8 +16,9 @@ from support.coco import FIT, write_subset
 from support.containers import Network, docker
 from support.logged import scores_without_definition
 from support.processes import BIN, Logged
+from support.samples import captured_request, sample
 from support.sync import on_new_hosts
-from support.trees import PROJECT, SHARED, Tree
+from support.trees import PROJECT, Tree
 from support.weights import largest_difference
 from trainshed_models.faster_rcnn.declaration import MODEL
 
@@ -131,9 +132,7 @@ def test_the_example_learns_and_its_saved_model_stands_alone(network, tree, tmp_
 
 
 def test_it_fits_a_few_real_images(network, tree, tmp_path):
-    if not (SHARED / "data" / "coco").exists():
-        pytest.skip("the COCO sample is absent")
-    write_subset(SHARED / "data" / "coco", tmp_path / "few", slice(2, 6))
+    write_subset(sample("data/coco"), tmp_path / "few", slice(2, 6))
     sent = FIT | {
         "pyramid_width": 32,
         "image_size": 128,
@@ -215,9 +214,7 @@ def test_other_ranks_go_on_to_the_same_weights_but_other_images_do_not(network, 
 def test_the_captured_request_runs_on_a_tar_and_keras_weights(
     network, tree, keras_weights, odd_data
 ):
-    request = SHARED / "reference" / "requests" / "frcnn.create-training-job.json"
-    if not request.exists():
-        pytest.skip(f"{request} is absent")
+    request = captured_request("frcnn")
     sent = json.loads(request.read_text())["HyperParameters"] | {"trainshed_model": "faster-rcnn"}
     sent |= {name: TINY[name] for name in ("pyramid_width", "image_size", "proposals", "max_steps")}
     tree.write(sent | {"num_workers_per_host": 2}, channels={"coco": None, "weights": None})

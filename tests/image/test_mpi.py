@@ -7,7 +7,8 @@ import shutil
 import pytest
 
 from support.containers import Network, docker
-from support.trees import PROJECT, SHARED, Tree
+from support.samples import sample
+from support.trees import PROJECT, Tree
 
 pytestmark = pytest.mark.container
 
@@ -42,8 +43,7 @@ def assert_two_hosts_of_two(tree, exported=None):
 
 @pytest.mark.parametrize("example", ["torch_ddp", "mpi4py_softmax", "horovod_keras"])
 def test_an_example_learns_on_two_containers_and_its_ranks_end_equal(network, example):
-    mnist = SHARED / "data" / "mnist"
-    mounts = {"training": mnist} if mnist.exists() else {}  # Without it, they have smaller digits.
+    mounts = {"training": sample("data/mnist")}
     key = "torch_distributed" if example == "torch_ddp" else "mpi"
     sent = {"sagemaker_program": f"{example}.py", f"sagemaker_{key}_enabled": "true"}
     trees = network.trees(

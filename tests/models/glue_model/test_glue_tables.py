@@ -8,7 +8,7 @@ import numpy as np
 import pandas
 import pytest
 
-from support.trees import SHARED
+from support.samples import sample
 from trainshed.contract.errors import JobError
 from trainshed_models.glue.examples import Columns
 from trainshed_models.glue.labels import Labels, labels_of, labels_of_model
@@ -124,9 +124,7 @@ def test_only_inference_data_loses_its_rows_without_an_agreed_label(tmp_path, ta
     [("MRPC", "mrpc", 3668), ("RTE", "rte", 2490), ("SST-2", "sst2", 67349)],
 )
 def test_the_real_files_lose_no_row_and_no_quote(folder, task, rows):
-    path = SHARED / "data" / "glue" / folder / "train.tsv"
-    if not path.exists():
-        pytest.skip(f"{path} is absent")
+    path = sample(f"data/glue/{folder}/train.tsv")
     examples = read(path, task)
     assert len(examples) == rows
     assert sum(

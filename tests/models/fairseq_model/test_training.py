@@ -12,6 +12,7 @@ from tensorboardX.proto.event_pb2 import Event
 
 from support.logged import scores_without_definition
 from support.processes import BIN, Hosts
+from support.samples import captured_request
 from support.translation import (
     COMPARABLE,
     TINY,
@@ -22,7 +23,7 @@ from support.translation import (
     last_weights,
     load,
 )
-from support.trees import PROJECT, SHARED, Tree
+from support.trees import PROJECT, Tree
 from support.weights import largest_difference
 from trainshed_models.fairseq.declaration import MODEL
 
@@ -158,9 +159,7 @@ def test_a_2018_job_on_a_legacy_data_bin_ends_at_the_learning_rates_floor(hosts,
 
 
 def test_the_captured_request_runs_unchanged(hosts, data_bins):
-    captured = SHARED / "reference" / "requests" / "fairseq.create-training-job.json"
-    if not captured.exists():
-        pytest.skip("the captured SDK requests are not on this machine")
+    captured = captured_request("fairseq")
     request = json.loads(captured.read_text())
     hyperparameters = request["HyperParameters"] | {"max-update": 2}
     count = request["ResourceConfig"]["InstanceCount"]

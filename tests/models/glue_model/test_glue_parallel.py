@@ -9,8 +9,8 @@ import signal
 import pytest
 
 from support.classifiers import COMPARABLE, assert_same_training, weights
+from support.samples import captured_request, sample
 from support.sync import on_new_hosts
-from support.trees import SHARED
 
 TWO = {"trainshed_processes_per_host": 2}
 STAGES = {"mp_parameters": json.dumps({"partitions": 2, "microbatches": 2})}
@@ -113,12 +113,10 @@ def test_each_host_may_have_other_files_of_a_sharded_channel(hosts, channels, un
 
 
 def test_the_captured_requests_hyperparameters_run(hosts, tree, channels):
-    request = SHARED / "reference" / "requests" / "glue-smp.create-training-job.json"
-    if not request.exists():
-        pytest.skip(f"{request} is absent")
+    request = captured_request("glue-smp")
     sent = json.loads(request.read_text())["HyperParameters"]
     sent |= TWO | {"trainshed_model": "glue", "output_dir": tree.model}
-    data = {"training": SHARED / "data" / "glue" / "MNLI-format"}
+    data = {"training": sample("data/glue/MNLI-format")}
     assert hosts.run(tree.write(sent, channels=channels("roberta") | data)) == [0]
     assert (tree.results["step"], tree.results["world_size"]) == (500, 2)
     assert {"accuracy", "accuracy_mm"} < tree.results.keys()

@@ -10,7 +10,7 @@ from pathlib import PurePosixPath
 import pytest
 
 from support.documents import invoices, page_of
-from support.trees import SHARED
+from support.samples import sample
 from trainshed.contract.errors import JobError
 from trainshed_models.layoutlm.dates import make_dates
 from trainshed_models.layoutlm.folders import Folder, responses_in
@@ -24,12 +24,6 @@ PARTS = [RESPONSE | {"Blocks": [block]} for block in RESPONSE["Blocks"]]
 LINE = invoices.manifest_line("a.png", [(1, 20, 26, 100, 13)])
 
 
-def real(name):
-    if not (folder := SHARED / "data" / name).exists():
-        pytest.skip(f"{folder} is absent")
-    return folder
-
-
 def texts(path):
     return [[word.text for word in page] for page in read_pages(path)]
 
@@ -37,7 +31,7 @@ def texts(path):
 def test_every_real_response_has_the_words_that_awss_own_parser_finds():
     import trp
 
-    files = [file for file in responses_in(real("textract")) if "status" not in file.name]
+    files = [file for file in responses_in(sample("data/textract")) if "status" not in file.name]
     assert len(files) == 15
     for file in files:
         pages = trp.Document(json.loads(file.read_bytes())).pages
@@ -56,12 +50,12 @@ def test_every_real_response_has_the_words_that_awss_own_parser_finds():
 )
 def test_a_real_job_that_did_not_succeed_is_named(name, cause):
     with pytest.raises(JobError, match=f"status-{name}.json: the Textract job {cause}"):
-        read_pages(real("textract") / "json-only" / f"status-{name}.json")
+        read_pages(sample("data/textract") / "json-only" / f"status-{name}.json")
 
 
 def test_both_real_manifests_parse_with_their_class_names():
     classes, entries = Classes(20), []
-    for file in sorted(real("textract-manifests").glob("*.manifest")):
+    for file in sorted(sample("data/textract-manifests").glob("*.manifest")):
         entries += read_entries([file], file.stem, classes)
     assert (len(entries), sum(len(entry.annotations) for entry in entries)) == (100, 1108)
     assert classes.names.keys() == set(range(19)) - {7}
@@ -70,7 +64,7 @@ def test_both_real_manifests_parse_with_their_class_names():
 
 
 def test_every_real_page_finds_its_image_by_name():
-    root = real("textract")
+    root = sample("data/textract")
     images, found = Folder("images", root / "images", None), []
     for file in responses_in(root / "json"):
         count = len(read_pages(file))

@@ -15,8 +15,9 @@ from support.containers import IMAGE, docker
 from support.logged import scores_without_definition
 from support.processes import BIN, Logged
 from support.records import example, write_records
+from support.samples import captured_request
 from support.sync import on_new_hosts
-from support.trees import PROJECT, SHARED, Tree
+from support.trees import PROJECT, Tree
 from support.weights import largest_difference
 from trainshed_models.albert.declaration import MODEL
 
@@ -141,9 +142,7 @@ def test_docker_stop_resumes_to_exactly_the_unbroken_result(network, tmp_path):
 
 
 def test_the_captured_request_runs_on_the_original_tree_and_checkpoints_there(network, tree):
-    request = SHARED / "reference" / "requests" / "albert.create-training-job.json"
-    if not request.exists():
-        pytest.skip(f"{request} is absent")
+    request = captured_request("albert")
     sent = json.loads(request.read_text())["HyperParameters"] | {"trainshed_model": "albert"}
     sent |= {"model_size": "tiny", "batch_size": 2, "total_steps": 3}
     fsx = (
