@@ -22,15 +22,15 @@ __all__ = [
 if TYPE_CHECKING:
     from .client.api import attach, request, run, submit
     from .client.cloud.job import SageMakerJob
-    from .client.local_run import LocalRun
-    from .client.status import LogLine, Status
+    from .client.handle import LogLine, Status
+    from .client.local.run import LocalRun
     from .contract.errors import JobError
 else:
     _MODULES = {
         **dict.fromkeys(("attach", "request", "run", "submit"), ".client.api"),
-        **dict.fromkeys(("LogLine", "Status"), ".client.status"),
+        **dict.fromkeys(("LogLine", "Status"), ".client.handle"),
         "SageMakerJob": ".client.cloud.job",
-        "LocalRun": ".client.local_run",
+        "LocalRun": ".client.local.run",
         "JobError": ".contract.errors",
     }
 

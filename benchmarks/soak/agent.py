@@ -4,7 +4,7 @@ import random
 import threading
 from pathlib import Path
 
-from trainshed.client import sync_agent
+from trainshed.client.local import sync_agent
 from trainshed_models.shared.manifests import checkpoints_in
 
 

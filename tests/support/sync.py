@@ -5,11 +5,11 @@ import os
 import tempfile
 from pathlib import Path
 
-from trainshed.client import sync_agent
-from trainshed.client.merging import files_in, merge
-from trainshed.client.processes import LocalAgent
-from trainshed.client.sync_agent import Store, versions_in
-from trainshed.client.syncing import Syncing
+from trainshed.client.local import sync_agent
+from trainshed.client.local.merging import files_in, merge
+from trainshed.client.local.processes import LocalAgent
+from trainshed.client.local.sync_agent import Store, versions_in
+from trainshed.client.local.syncing import Syncing
 from trainshed_models.shared.manifests import checkpoints_in
 
 

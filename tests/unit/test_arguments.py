@@ -10,8 +10,8 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from trainshed.client.job_file import read_job_file
-from trainshed.client.rehearsal import container_rehearsal
+from trainshed.client.jobfile.job_file import read_job_file
+from trainshed.client.jobfile.rehearsal import container_rehearsal
 from trainshed.contract.errors import JobError
 
 

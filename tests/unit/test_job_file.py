@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from trainshed.client.job_file import read_job_file
-from trainshed.client.overrides import from_text
+from trainshed.client.jobfile.job_file import read_job_file
+from trainshed.client.jobfile.overrides import from_text
 from trainshed.contract.errors import JobError
 
 

@@ -5,10 +5,10 @@ import os
 import pytest
 
 from support.processes import wait_until
-from trainshed.client.merging import clash_warning, files_in, merge
-from trainshed.client.processes import LocalAgent
-from trainshed.client.sync_agent import Agent, Store, sync
-from trainshed.client.syncing import Syncing
+from trainshed.client.local.merging import clash_warning, files_in, merge
+from trainshed.client.local.processes import LocalAgent
+from trainshed.client.local.sync_agent import Agent, Store, sync
+from trainshed.client.local.syncing import Syncing
 
 
 def write(folder, files):

@@ -8,11 +8,11 @@ from typing import Any, Literal
 from .cloud.aws import Aws
 from .cloud.job import SageMakerJob
 from .cloud.submit import dry_run, submit_job
-from .engine import choose_engine
-from .job_file import JobFile, read_job_file
-from .local_run import LocalRun
-from .overrides import from_value
-from .run import run_job
+from .jobfile.job_file import JobFile, read_job_file
+from .jobfile.overrides import from_value
+from .local.engine import choose_engine
+from .local.run import LocalRun
+from .local.runner import run_job
 
 Job = str | PathLike[str] | Mapping[str, Any]
 """A job file's path, or its content."""

@@ -4,7 +4,18 @@ from collections.abc import Iterable
 
 
 class JobError(Exception):
-    """The job cannot run as given. The first line names the file or key at fault."""
+    """The job cannot run as given. The first line names the file or key at fault.
+
+    The keywords say which of the job's values that is, so that the client can show its line.
+    """
+
+    def __init__(
+        self, message: str = "", *, hyperparameter: str = "", channel: str = "", variable: str = ""
+    ) -> None:
+        super().__init__(message)
+        self.hyperparameter = hyperparameter
+        self.channel = channel
+        self.variable = variable
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
@@ -16,4 +27,5 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 
 
 def bad_value(key: str, text: str, expected: str) -> JobError:
-    return JobError(f"Hyperparameter {key!r}: expected {expected}, but got {text!r}.")
+    problem = f"Hyperparameter {key!r}: expected {expected}, but got {text!r}."
+    return JobError(problem, hyperparameter=key)

@@ -8,7 +8,7 @@ import trainshed
 from trainshed import JobError
 from trainshed.client.cloud.job import SageMakerJob, status_of
 from trainshed.client.cloud.watching import summary
-from trainshed.client.job_file import read_job_file
+from trainshed.client.jobfile.job_file import read_job_file
 
 PREFERENCES = [
     {"InstanceType": "ml.p5.48xlarge", "InstanceCount": 2},

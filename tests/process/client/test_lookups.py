@@ -7,7 +7,7 @@ from trainshed.client.cloud.lookups import look_up
 from trainshed.client.cloud.rules import plan_ahead
 from trainshed.client.cloud.s3 import download
 from trainshed.client.cloud.target import find_target
-from trainshed.client.job_file import read_job_file
+from trainshed.client.jobfile.job_file import read_job_file
 
 DIRECTORY_BUCKET = "data--use1-az4--x-s3"
 

@@ -12,7 +12,7 @@ import trainshed
 from support.samples import captured_request
 from support.trees import PROJECT, Tree
 from trainshed import JobError
-from trainshed.client.schema import ChannelSource, SageMakerOptions
+from trainshed.client.jobfile.schema import ChannelSource, SageMakerOptions
 from trainshed.dispatch.catalog import built_in_models
 
 EXAMPLES = PROJECT / "examples" / "full-size"

@@ -10,10 +10,10 @@ import pytest
 
 import trainshed
 from support.trees import PROJECT
+from trainshed.client.handle import LogLine, Status
 from trainshed.client.report.evidence import Evidence
 from trainshed.client.report.page import write_report
 from trainshed.client.script_metrics import USUAL_DEFINITIONS
-from trainshed.client.status import LogLine, Status
 from trainshed.client.terminal import Terminal
 
 TRAINER_4 = """

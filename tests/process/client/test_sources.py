@@ -9,9 +9,9 @@ import pytest
 
 import trainshed
 from trainshed import JobError
-from trainshed.client.files import channel_files
-from trainshed.client.job_file import read_job_file
-from trainshed.client.source import gathered_code
+from trainshed.client.jobfile.job_file import read_job_file
+from trainshed.client.source.code import gathered_code
+from trainshed.client.source.files import channel_files
 
 
 def gathered(**job):

@@ -13,7 +13,7 @@ from support.containers import IMAGE
 from trainshed import JobError
 from trainshed.client.cloud.streams import GROUP
 from trainshed.client.cloud.submit import submit_job
-from trainshed.client.job_file import read_job_file
+from trainshed.client.jobfile.job_file import read_job_file
 
 SCRIPT = """
     import os, pathlib, sys

@@ -8,11 +8,11 @@ from docker.types import DriverConfig
 
 import trainshed
 from support.containers import ENGINES, IMAGE
-from trainshed.client import channel_folders, data_mounts
-from trainshed.client.data_mounts import covering_folders
-from trainshed.client.files import channel_files
-from trainshed.client.kept_copies import kept_copies
-from trainshed.client.merging import files_in
+from trainshed.client.local import channel_folders, data_mounts
+from trainshed.client.local.data_mounts import covering_folders
+from trainshed.client.local.kept_copies import kept_copies
+from trainshed.client.local.merging import files_in
+from trainshed.client.source.files import channel_files
 
 LARGE = "x" * 1000
 PRELUDE = """

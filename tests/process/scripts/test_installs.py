@@ -8,7 +8,7 @@ import threading
 import pytest
 
 from support.packages import wheel
-from trainshed.client.processes import layer_environment
+from trainshed.client.local.processes import layer_environment
 
 OFFLINE_PIP = {"PIP_NO_INDEX": "1", "PIP_CONFIG_FILE": "/dev/null", "PIP_FIND_LINKS": ""}
 ARN = "arn:aws:codeartifact:eu-west-1:123456789012:repository/team/wheels"

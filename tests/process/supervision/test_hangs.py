@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from trainshed.client.processes import layer_environment
+from trainshed.client.local.processes import layer_environment
 
 QUICK = {"trainshed_hang_timeout": 2}
 STUCK = """

@@ -16,8 +16,8 @@ from ...contract.errors import JobError
 from ...contract.hyperparameters import Hyperparameters
 from ...contract.secrets import Masker, find_secrets
 from ...contract.verdict import FAILED, STOPPED
-from ..replay import instances
-from ..status import LogLine, Status
+from ..handle import LogLine, Status
+from ..jobfile.replay import instances
 from ..terminal import say
 from .aws import Aws, Busy, Missing, Unreachable, explained
 from .streams import Streams

@@ -11,9 +11,9 @@ from ...contract.efa import SECURITY_GROUP_RULE
 from ...contract.hyperparameters import Hyperparameters
 from ...contract.settings import read_settings
 from ...supervise.helpers.s3 import split_uri
-from ..job_file import JobFile
+from ..jobfile.job_file import JobFile
+from ..jobfile.yaml_nodes import Keys
 from ..terminal import say
-from ..yaml_nodes import Keys
 from .aws import Aws, Denied, Missing, explained
 from .rules import (
     Outlook,

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from ...contract.layout import Layout
-from ..job_file import JobFile
-from ..replay import CODE_CHANNEL, SOURCE_KEY
-from ..schema import ChannelSource
+from ..jobfile.job_file import JobFile
+from ..jobfile.replay import CODE_CHANNEL, SOURCE_KEY
+from ..jobfile.schema import ChannelSource
 from .target import Target
 
 SOURCE_ARCHIVE = "sourcedir.tar.gz"

@@ -8,13 +8,13 @@ from ...contract.errors import JobError
 from ...dispatch.catalog import built_in_models
 from ...dispatch.plan import Plan
 from ...supervise.helpers.s3 import split_uri
-from ..job_file import JobFile
-from ..rehearsal import container_rehearsal
-from ..replay import CODE_CHANNEL
-from ..schema import DAY
+from ..jobfile.job_file import JobFile
+from ..jobfile.rehearsal import container_rehearsal
+from ..jobfile.replay import CODE_CHANNEL
+from ..jobfile.schema import DAY
+from ..jobfile.yaml_nodes import Keys
 from ..script_metrics import USUAL_DEFINITIONS
 from ..terminal import say
-from ..yaml_nodes import Keys
 from .s3 import is_directory_bucket
 from .target import ECR_IMAGE, Target, image_keys
 

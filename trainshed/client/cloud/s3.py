@@ -25,7 +25,7 @@ from s3transfer.exceptions import RetriesExceededError
 from ...contract.checksums import checksum
 from ...contract.errors import JobError
 from ...supervise.helpers.s3 import split_uri
-from ..files import Files, amount
+from ..source.files import Files, amount
 from ..terminal import say
 from .aws import Aws, Missing, explained
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from ..status import LogLine
+from ..handle import LogLine
 from .aws import BadParameter, Missing
 
 GROUP = "/aws/sagemaker/TrainingJobs"

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...contract.errors import JobError
-from ..files import Files, amount, channel_files, total_bytes
-from ..job_file import JobFile
-from ..source import gathered_code, pack
+from ..jobfile.job_file import JobFile
+from ..source.code import gathered_code, pack
+from ..source.files import Files, amount, channel_files, total_bytes
 from ..terminal import say
 from .aws import Aws, Busy, Unreachable, explained
 from .job import SageMakerJob

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import botocore.session
 
 from ...contract.values import names
-from ..job_file import JobFile
+from ..jobfile.job_file import JobFile
 from ..terminal import say
 from .aws import Aws, Denied, Missing, explained
 

@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Iterator
 
-from ..status import LogLine, Status
+from ..handle import LogLine, Status
 from ..terminal import Terminal, clock_time, plain, say
 from .job import Description, SageMakerJob, secrets_of, status_of
 

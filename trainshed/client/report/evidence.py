@@ -14,8 +14,8 @@ from pydantic import BaseModel, Field, ValidationError
 from ...contract.layout import Layout
 from ...contract.values import as_float
 from ...supervise.record import FORMAT as RECORD_FORMAT
+from ..handle import LogLine, Status
 from ..script_metrics import LogReader
-from ..status import LogLine, Status
 from .curves import FrameworkCurves, Series
 
 MAX_FILE_BYTES = 256 * 2**20

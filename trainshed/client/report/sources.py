@@ -7,13 +7,13 @@ import zlib
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..replay import instances, metric_definitions
-from ..run_folder import RunFolder
+from ..jobfile.replay import instances, metric_definitions
+from ..local.folder import RunFolder
 from .evidence import Event, Evidence, is_wanted
 
 if TYPE_CHECKING:
     from ..cloud.job import Description, SageMakerJob
-    from ..local_run import LocalRun
+    from ..local.run import LocalRun
 
 
 def of_local_run(run: "LocalRun") -> Evidence:

@@ -6,16 +6,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..contract.channels import parse_channels
-from ..contract.cluster import parse_cluster
-from ..contract.errors import JobError
-from ..contract.hyperparameters import check_hyperparameters
-from ..contract.job import Job
-from ..contract.layout import Layout
-from ..contract.machine import Machine
-from ..contract.settings import read_settings
-from ..dispatch.plan import Plan, make_plan
-from .files import Files
+from ...contract.channels import parse_channels
+from ...contract.cluster import parse_cluster
+from ...contract.errors import JobError
+from ...contract.hyperparameters import check_hyperparameters
+from ...contract.job import Job
+from ...contract.layout import Layout
+from ...contract.machine import Machine
+from ...contract.settings import read_settings
+from ...dispatch.plan import Plan, make_plan
+from ..source.files import Files
 from .job_file import JobFile
 from .schema import ChannelSource
 

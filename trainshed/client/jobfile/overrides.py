@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import yaml
 
-from ..contract.errors import JobError
+from ...contract.errors import JobError
 from .yaml_nodes import Keys, Reader, is_null, node_of, typed_node
 
 _FLAT_SECTIONS = (

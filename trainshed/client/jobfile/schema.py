@@ -8,8 +8,8 @@ from typing import Annotated, Any, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 from pydantic_core import PydanticCustomError
 
-from ..contract.values import boolean, names, one_of, whole_number
-from . import MAX_HOSTS
+from ...contract.values import boolean, names, one_of, whole_number
+from .. import MAX_HOSTS
 from .yaml_nodes import Keys, Places, unknown_key
 
 S = TypeVar("S", bound="Section")

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from pathspec import GitIgnoreSpec
 
-from ..contract.code import is_clutter
-from ..contract.errors import JobError
+from ...contract.code import is_clutter
+from ...contract.errors import JobError
+from ..terminal import say
 from .credentials import holds_credentials, is_named_as_credentials
-from .terminal import say
 
 OWN_IGNORE_FILE = ".trainshedignore"
 IGNORE_FILES = (".gitignore", OWN_IGNORE_FILE)

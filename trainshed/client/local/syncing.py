@@ -4,8 +4,8 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Protocol
 
+from ..terminal import say
 from .sync_agent import FIRST_CHECKPOINT
-from .terminal import say
 
 
 class RunningAgent(Protocol):

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import yaml
 
-from ..contract.errors import JobError, suggest
+from ...contract.errors import JobError, suggest
 
 T = TypeVar("T")
 Keys = tuple[str, ...]

@@ -7,20 +7,20 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
-from ..contract.errors import JobError
-from ..contract.verdict import FAILED, STOPPED, read_own_failure
+from ...contract.errors import JobError
+from ...contract.verdict import FAILED, STOPPED, read_own_failure
+from ..jobfile.job_file import JobFile
+from ..jobfile.rehearsal import Rehearsal
+from ..source.code import gathered_code
+from ..source.files import Files, channel_files
+from ..terminal import say
 from .channel_folders import channel_folders
 from .engine import Engine
 from .faults import Fault
-from .files import Files, channel_files
+from .folder import RunFolder
 from .following import Following
-from .job_file import JobFile
 from .pipes import feeding
-from .rehearsal import Rehearsal
-from .run_folder import RunFolder
-from .source import gathered_code
 from .syncing import Syncing
-from .terminal import say
 
 
 def run_job(
@@ -149,8 +149,8 @@ def _download_channels(file: JobFile, folder: RunFolder) -> dict[str, Files]:
     listings = {}
     for name, channel in file.channels.items():
         if channel.s3 and not channel.local:
-            from .cloud.aws import Aws
-            from .cloud.s3 import download
+            from ..cloud.aws import Aws
+            from ..cloud.s3 import download
 
             download(Aws(file.sagemaker.region), channel.s3, folder.downloads / name)
             listings[name] = channel_files(folder.downloads / name)

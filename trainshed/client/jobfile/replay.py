@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from ..contract.errors import JobError
-from ..contract.hyperparameters import Hyperparameters
-from ..contract.layout import Layout
-from ..contract.settings import read_settings
-from .script_metrics import USUAL_DEFINITIONS
+from ...contract.errors import JobError
+from ...contract.hyperparameters import Hyperparameters
+from ...contract.layout import Layout
+from ...contract.settings import read_settings
+from ..script_metrics import USUAL_DEFINITIONS
 
 CODE_CHANNEL = "code"
 SOURCE_KEY = "sagemaker_submit_directory"

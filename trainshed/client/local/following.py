@@ -11,10 +11,10 @@ from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import NamedTuple
 
+from ..terminal import Terminal, say
 from .engine import RunningHost
 from .faults import FAULTS, Fault, last_worker_in
 from .syncing import Syncing
-from .terminal import Terminal, say
 
 _STRAGGLER_WAIT = 130.0
 """Hosts end together, but for their time to save. One that takes longer is waiting in vain."""

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from os import PathLike
 from pathlib import Path
 
-from ..contract.archives import extract
-from ..contract.cluster import in_rank_order
-from ..contract.config_files import read_object
-from ..contract.errors import JobError
-from ..contract.verdict import STOPPED
-from .run_folder import RunFolder
-from .status import LogLine, Status
+from ...contract.archives import extract
+from ...contract.cluster import in_rank_order
+from ...contract.config_files import read_object
+from ...contract.errors import JobError
+from ...contract.verdict import STOPPED
+from ..handle import LogLine, Status
+from .folder import RunFolder
 
 
 class LocalRun:
@@ -60,7 +60,7 @@ class LocalRun:
         return Path(folder)
 
     def report(self, path: str | PathLike[str]) -> Path:
-        from .report.page import write_report
-        from .report.sources import of_local_run
+        from ..report.page import write_report
+        from ..report.sources import of_local_run
 
         return write_report(of_local_run(self), Path(path))

@@ -1,10 +1,35 @@
 """`trainshed plan`: what each host would run."""
 
+import os
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 
-from ..contract.secrets import Masker
-from .rehearsal import Rehearsal
+import click
+
+from ...contract.machine import count_cpus, count_gpus
+from ...contract.secrets import Masker
+from ..jobfile.rehearsal import Rehearsal, container_rehearsal
+from .common import hosts_option, job_argument, read_job, set_option
+
+
+@click.command()
+@job_argument
+@hosts_option
+@set_option
+@click.option(
+    "--gpus",
+    type=click.IntRange(0, 64),
+    help="GPUs on each host. [default: this machine's, divided]",
+)
+def plan(job: Path, hosts: int | None, changes: Sequence[str], gpus: int | None) -> None:
+    """Print each host's processes, arguments and variables for the job file JOB. Start nothing."""
+    file = read_job(job, changes, {"hosts": hosts})
+    all_gpus = count_gpus(os.environ) if gpus is None else gpus * file.hosts
+    rehearsal = container_rehearsal(file, count_cpus(), all_gpus)
+    rehearsal.check()
+    for line in describe(rehearsal):
+        click.echo(line)
 
 
 def describe(rehearsal: Rehearsal) -> Iterator[str]:

@@ -10,9 +10,9 @@ import tempfile
 from collections.abc import Collection
 from pathlib import Path
 
-from ..contract.errors import JobError
-from .files import amount
-from .terminal import say
+from ...contract.errors import JobError
+from ..source.files import amount
+from ..terminal import say
 
 
 class KeptCopies:

@@ -13,11 +13,11 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import BinaryIO
 
-from ..contract.layout import Layout
-from .files import Files
-from .rehearsal import Rehearsal
-from .schema import ChannelSource
-from .terminal import say
+from ...contract.layout import Layout
+from ..jobfile.rehearsal import Rehearsal
+from ..jobfile.schema import ChannelSource
+from ..source.files import Files
+from ..terminal import say
 
 _RECORDIO_MAGIC = 0xCED7230A
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from docker.types import DriverConfig, Mount
 
-from ..contract.layout import Layout
+from ...contract.layout import Layout
 
 _INSIDE = Path("/opt/trainshed-data")
 _MOST_MOUNTS = 64

@@ -4,13 +4,13 @@ import sys
 from collections.abc import Iterator
 from typing import Protocol
 
-from ..contract.errors import JobError
+from ...contract.errors import JobError
+from ..jobfile.job_file import JobFile
+from ..jobfile.rehearsal import Rehearsal
+from ..terminal import say
 from .channel_folders import Lender
-from .job_file import JobFile
-from .rehearsal import Rehearsal
-from .run_folder import RunFolder
+from .folder import RunFolder
 from .syncing import RunningAgent
-from .terminal import say
 
 
 class RunningHost(Protocol):

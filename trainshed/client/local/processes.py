@@ -10,18 +10,18 @@ import venv
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..contract.layout import ROOT_VARIABLE
-from ..contract.machine import Machine, count_cpus, count_gpus, free_port, visible_gpu
-from ..contract.settings import VARIABLE_PREFIX
-from ..supervise.evidence import read_text
-from ..supervise.orphans import KEEPER_NAME
-from ..supervise.process_tree import ProcessTree, send
+from ...contract.layout import ROOT_VARIABLE
+from ...contract.machine import Machine, count_cpus, count_gpus, free_port, visible_gpu
+from ...contract.settings import VARIABLE_PREFIX
+from ...supervise.evidence import read_text
+from ...supervise.orphans import KEEPER_NAME
+from ...supervise.process_tree import ProcessTree, send
+from ..jobfile.job_file import JobFile
+from ..jobfile.rehearsal import Rehearsal
 from . import sync_agent
 from .channel_folders import make_read_only, read_only_folders
-from .job_file import JobFile
+from .folder import RunFolder
 from .kept_copies import KeptCopies
-from .rehearsal import Rehearsal
-from .run_folder import RunFolder
 
 
 def layer_environment(folder: Path) -> str:

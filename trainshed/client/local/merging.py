@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from .files import Files
+from ..source.files import Files
 
 _MOST_NAMED = 3
 

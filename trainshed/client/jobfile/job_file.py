@@ -10,14 +10,14 @@ from typing import Any, TypeVar
 
 import yaml
 
-from ..contract.code import Entry, find_entry
-from ..contract.config_files import read_object
-from ..contract.errors import JobError, suggest
-from ..contract.hyperparameters import SETTING_PREFIX, Hyperparameters, fits_in_argument
-from ..contract.secrets import MASK, Masker, find_secrets, without_evident_secrets
-from ..contract.values import one_of, whole_number
-from ..dispatch.distribution import DISTRIBUTION_KEYS
-from . import MAX_HOSTS
+from ...contract.code import Entry, find_entry
+from ...contract.config_files import read_object
+from ...contract.errors import JobError, suggest
+from ...contract.hyperparameters import SETTING_PREFIX, Hyperparameters, fits_in_argument
+from ...contract.secrets import MASK, Masker, find_secrets, without_evident_secrets
+from ...contract.values import one_of, whole_number
+from ...dispatch.distribution import DISTRIBUTION_KEYS
+from .. import MAX_HOSTS
 from .overrides import Override, apply, long_channel
 from .replay import as_job, is_request
 from .schema import ChannelSource, GitSource, SageMakerOptions, s3_uri, validated

@@ -13,15 +13,15 @@ import docker
 from docker.errors import APIError, DockerException, ImageNotFound
 from docker.types import DeviceRequest, Mount
 
-from ..contract.errors import JobError
-from ..contract.layout import Layout
-from ..contract.machine import count_gpus, visible_gpu
+from ...contract.errors import JobError
+from ...contract.layout import Layout
+from ...contract.machine import count_gpus, visible_gpu
+from ..jobfile.job_file import JobFile
+from ..jobfile.rehearsal import Rehearsal, container_rehearsal
 from . import sync_agent
 from .channel_folders import read_only_folders
 from .data_mounts import DataMounts, bind
-from .job_file import JobFile
-from .rehearsal import Rehearsal, container_rehearsal
-from .run_folder import RunFolder
+from .folder import RunFolder
 
 LABEL = "trainshed.run"
 # torch looks up names that do not exist, and by default each takes 10 s to fail without a network.

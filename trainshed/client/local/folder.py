@@ -9,12 +9,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..contract.config_files import read_object
-from ..contract.errors import JobError
-from ..contract.layout import Layout
-from .files import Files
+from ...contract.config_files import read_object
+from ...contract.errors import JobError
+from ...contract.layout import Layout
+from ..jobfile.rehearsal import Rehearsal
+from ..source.files import Files
 from .merging import clash_warning, files_in, merge
-from .rehearsal import Rehearsal
 from .sync_agent import Store, Version, versions_in
 
 FORMAT = 1

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from ..contract.errors import JobError
+from ...contract.errors import JobError
 
 if TYPE_CHECKING:
     from .engine import RunningHost

@@ -11,11 +11,11 @@ from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Protocol
 
-from ..contract.errors import JobError
-from ..contract.layout import Layout
-from .files import Files, total_bytes
-from .rehearsal import Rehearsal
-from .run_folder import RunFolder
+from ...contract.errors import JobError
+from ...contract.layout import Layout
+from ..jobfile.rehearsal import Rehearsal
+from ..source.files import Files, total_bytes
+from .folder import RunFolder
 
 MOST_BYTES_COPIED = 500 * 10**6
 MOST_FILES_COPIED = 10_000

@@ -10,12 +10,12 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..contract.errors import JobError
-from ..supervise.helpers.fetch import fetch
+from ...contract.errors import JobError
+from ...supervise.helpers.fetch import fetch
+from ..jobfile.job_file import JobFile, entry_in
+from ..jobfile.schema import GitSource
+from ..terminal import say
 from .files import IGNORE_FILES, OWN_IGNORE_FILE, Files, source_files
-from .job_file import JobFile, entry_in
-from .schema import GitSource
-from .terminal import say
 
 _GIT_TIMEOUT = 900
 _URL_USER = re.compile(r"(?<=://)[^/\s]+@")
@@ -36,8 +36,8 @@ def gathered_code(file: JobFile) -> Iterator[tuple[JobFile, Files]]:
         elif isinstance(file.source, GitSource):
             _check_out(file.source, folder, file)
         else:
-            from .cloud.aws import Aws
-            from .cloud.s3 import download
+            from ..cloud.aws import Aws
+            from ..cloud.s3 import download
 
             download(Aws(file.sagemaker.region), file.source, Path(temporary, "download"))
             fetch(str(Path(temporary, "download")), folder, file.script)

@@ -1,0 +1,3 @@
+"""The `trainshed` command line: a file for each group of commands."""
+
+from .commands import main as main

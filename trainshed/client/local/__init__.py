@@ -1,0 +1,1 @@
+"""Runs on this machine, in containers or as processes, with stand-ins for SageMaker."""

@@ -1,0 +1,1 @@
+"""The files that a job takes from this machine: its code and its data."""
