@@ -1,11 +1,19 @@
 """Options that several models declare alike. This imports no framework."""
 
-from trainshed.contract.values import duration, one_of
-from trainshed.dispatch.declaration import Option
+from dataclasses import dataclass
 
-CHECKPOINT_MINUTES = Option(
-    "checkpoint-minutes", duration, 30, "The longest time between checkpoints. 0 is no limit."
-)
+from trainshed.contract.values import duration, one_of
+from trainshed.dispatch.declaration import Option, option, options_of
+
+
+@dataclass(frozen=True)
+class CheckpointOptions:
+    checkpoint_minutes: float = option(
+        duration, 30, "The longest time between checkpoints. 0 is no limit."
+    )
+
+
+(CHECKPOINT_MINUTES,) = options_of(CheckpointOptions)
 PRECISION = Option(
     "precision",
     one_of("fp32", "bf16", "fp16"),

@@ -1,11 +1,18 @@
-"""What a built-in model says about itself, without importing any framework."""
+"""What a built-in model says about itself, without importing any framework.
+
+The dispatcher and the checkpoints handle any model's options by name, as `Option` and `Options`.
+A model's own code reads them from a frozen dataclass, whose fields are declared with `option`.
+"""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, fields
+from typing import Any, NamedTuple, TypeVar, cast
 
 from ..contract.channels import Channel
 from ..contract.errors import JobError, bad_value, suggest
+
+T = TypeVar("T")
+Default = TypeVar("Default")
 
 
 class Option(NamedTuple):
@@ -16,6 +23,36 @@ class Option(NamedTuple):
     older_names: tuple[str, ...] = ()
 
 
+def option(
+    parse: Callable[[str], T],
+    default: Default,
+    help: str,
+    *,
+    older_names: tuple[str, ...] = (),
+    shapes_result: bool = False,
+) -> T | Default:
+    """A dataclass's field. mypy holds the parser and the default to the field's type."""
+    about = {"parse": parse, "help": help, "older_names": older_names, "result": shapes_result}
+    return field(default=default, metadata=about)
+
+
+def options_of(kind: type) -> tuple[Option, ...]:
+    """A dataclass's fields as `Model.options`: its own, and then those that it inherits."""
+    inherited = {name for base in kind.__mro__[1:] for name in vars(base)}
+    options = []
+    for each in sorted(fields(kind), key=lambda each: each.name in inherited):
+        name, about = option_name(each.name), each.metadata
+        options.append(
+            Option(name, about["parse"], each.default, about["help"], about["older_names"])
+        )
+    return tuple(options)
+
+
+def result_options_of(kind: type) -> tuple[str, ...]:
+    """The fields that have `shapes_result`, as `Model.result_options`."""
+    return tuple(option_name(each.name) for each in fields(kind) if each.metadata["result"])
+
+
 class ChannelUse(NamedTuple):
     name: str
     help: str
@@ -24,12 +61,32 @@ class ChannelUse(NamedTuple):
 
 
 class Options(NamedTuple):
+    model: str
     own: Mapping[str, Any]
     """The value of every declared option."""
     passed_on: Mapping[str, str]
-    """The other hyperparameters, for the framework's own parser to judge."""
+    """The other hyperparameters, which are the framework's, for `Model.check` to judge."""
     spelling: Mapping[str, str]
     """Each given option's name as the user wrote it."""
+
+    def read(self, kind: type[T]) -> T:
+        """As the dataclass that declares them."""
+        names = [each.name for each in fields(cast(type, kind))]
+        return kind(**{name: self.own[option_name(name)] for name in names})
+
+    def parse(self, name: str, parse: Callable[[str], T]) -> T:
+        """The value of an option that is passed on."""
+        text = self.passed_on[name]
+        try:
+            return parse(text)
+        except ValueError as expected:
+            raise bad_value(self.spelling[name], text, str(expected)) from None
+
+    def unknown(self, name: str, framework_names: Iterable[str] = ()) -> JobError:
+        return JobError(
+            f"Hyperparameter {self.spelling[name]!r} is not an option of the {self.model} model."
+            + suggest(name, [*self.own, *framework_names])
+        )
 
 
 @dataclass(frozen=True)
@@ -52,7 +109,8 @@ class Model:
     processes_option: str | None = None
     """An option that gives the processes on each host, as the one above gives those on all."""
     check: Callable[[Options, int], None] | None = None
-    """Given the options and the world size, it refuses those that do not fit together."""
+    """Given the options and the world size, it refuses those that do not fit together, and
+    those passed on that the framework would. `plan`, `submit` and `train` all call it."""
 
     def recognises(self, given: Mapping[str, str]) -> bool:
         """`given` has the hyperparameters' texts, by their option names."""
@@ -66,23 +124,24 @@ class Model:
     def parse_options(self, given: Iterable[tuple[str, str]]) -> Options:
         texts: dict[str, str] = {}
         spelling: dict[str, str] = {}
-        renamed = {old: option.name for option in self.options for old in option.older_names}
+        renamed = {old: each.name for each in self.options for old in each.older_names}
         for key, text in given:
             name = renamed.get(option_name(key), option_name(key))
             if texts.setdefault(name, text) != text:
                 raise JobError(f"Hyperparameters {spelling[name]!r} and {key!r} disagree.")
             spelling[name] = key
-        own = {option.name: option.default for option in self.options}
-        for option in self.options:
-            if option.name in texts:
-                text = texts.pop(option.name)
+        own = {each.name: each.default for each in self.options}
+        for each in self.options:
+            if each.name in texts:
+                text = texts.pop(each.name)
                 try:
-                    own[option.name] = option.parse(text)
+                    own[each.name] = each.parse(text)
                 except ValueError as expected:
-                    raise bad_value(spelling[option.name], text, str(expected)) from None
+                    raise bad_value(spelling[each.name], text, str(expected)) from None
+        options = Options(self.name, own, texts, spelling)
         if texts and not self.passes_on_options:
-            raise self.unknown_option(spelling[next(iter(texts))])
-        return Options(own, texts, spelling)
+            raise options.unknown(next(iter(texts)))
+        return options
 
     def unknown_option(self, key: str, more_names: Iterable[str] = ()) -> JobError:
         names = [*(option.name for option in self.options), *more_names]
