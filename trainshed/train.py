@@ -11,7 +11,7 @@ from .contract.machine import detect_machine
 from .contract.verdict import FAILED, Verdict, prepare_output, write_verdict
 from .dispatch.plan import make_plan
 from .supervise.events import open_inbox
-from .supervise.logs import flush, masked, say
+from .supervise.log import flush, masked, say
 from .supervise.run import share_refusal, supervise
 
 _USAGE = f"""trainshed {__version__}

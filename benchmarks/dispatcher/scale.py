@@ -12,7 +12,7 @@ from pathlib import Path
 from stage import write_job
 
 from trainshed.contract.machine import free_port
-from trainshed.supervise import messages
+from trainshed.supervise.link import messages
 
 SCRIPT = "open('running', 'w'); open('gate').read(); raise ValueError"
 

@@ -23,7 +23,7 @@ from pathlib import Path
 from agent import Agent
 
 from trainshed.contract.machine import free_port
-from trainshed.supervise.process_tree import is_alive
+from trainshed.supervise.process.tree import is_alive
 from trainshed_models.shared.checkpoints import MOST_KEPT
 
 PATIENCE = 120

@@ -7,8 +7,8 @@ import pytest
 from support.hardware import A100, write_infiniband, write_nvidia_smi
 from trainshed.contract.efa import SECURITY_GROUP_RULE
 from trainshed.contract.verdict import MAX_REASON_LENGTH
-from trainshed.supervise.remedies import LEFT_EARLY, remedy_for, with_efa_remedy
-from trainshed.supervise.transport import with_init
+from trainshed.supervise.diagnose.remedies import LEFT_EARLY, remedy_for, with_efa_remedy
+from trainshed.supervise.monitor.nccl import with_init
 
 SCRIPT = """
     import os, time

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trainshed.supervise import messages
+from trainshed.supervise.link import messages
 
 BY_TYPE = {
     str: st.text(max_size=20),

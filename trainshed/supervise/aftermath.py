@@ -3,10 +3,10 @@
 import math
 import time
 
-from .failures import Failure, clip, failure_at, name_ranks
+from .diagnose.failure import Failure, clip, failure_at, name_ranks
+from .journal import Story
 from .machine_signs import count_oom_kills
-from .process import Process
-from .story import Story
+from .process.child import Process
 from .workers import Workers
 
 _QUIET_WAIT = 1.0
@@ -33,7 +33,7 @@ class Aftermath:
             return None
         for pid, command in background.working.items():
             if status := workers.children.orphan_statuses.pop(pid, 0):
-                from .diagnosis import diagnose
+                from .diagnose.explain import diagnose
 
                 return diagnose(workers, process, status, command)
         waited = time.monotonic() - background.began
@@ -55,7 +55,7 @@ class Aftermath:
         process, background = self.process, self._descendants.background
         has_traceback = "Traceback" in process.relays[0].tail
         if has_traceback or self._evidence.endings() or self._evidence.crash(within=math.inf):
-            from .diagnosis import unreported_failures
+            from .diagnose.explain import unreported_failures
 
             for failure in unreported_failures(self._workers, process):
                 self._story.warn(
@@ -69,8 +69,8 @@ class Aftermath:
 
     def warn_after_stop(self, stopped_at: float) -> None:
         """`stopped_at` is a Unix time."""
-        from .causes import is_echo
-        from .diagnosis import unreported_failures
+        from .diagnose.causes import is_echo
+        from .diagnose.explain import unreported_failures
 
         who = self.process.title.capitalize()
         for failure in unreported_failures(self._workers, self.process, since=stopped_at):

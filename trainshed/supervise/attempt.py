@@ -7,12 +7,12 @@ from dataclasses import asdict
 
 from ..contract.verdict import STOPPED, has_model
 from .aftermath import Aftermath, warn_of_host
+from .diagnose.failure import Failure, Failures, failure_at
 from .events import Sampled
-from .failures import Failure, Failures, failure_at
-from .hangs import group_stacks
-from .process import Process, Role
-from .process_tree import send
-from .story import Story
+from .journal import Story
+from .monitor.hangs import group_stacks
+from .process.child import Process, Role
+from .process.tree import send
 from .workers import Workers
 
 
@@ -191,7 +191,7 @@ class Attempt:
             return
         self._report_departures(workers, process)
         if workers.observer.evidence(process.rank).endings():
-            from .diagnosis import failure_under_way
+            from .diagnose.explain import failure_under_way
 
             if code := failure_under_way(workers, process):
                 self._diagnose(workers, process, code)
@@ -222,6 +222,6 @@ class Attempt:
         )
 
     def _diagnose(self, workers: Workers, process: Process, status: int) -> None:
-        from .diagnosis import diagnose  # Only a failing job pays for this import.
+        from .diagnose.explain import diagnose  # Only a failing job pays for this import.
 
         self.fail(*diagnose(workers, process, status))

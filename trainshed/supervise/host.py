@@ -12,12 +12,12 @@ from ..contract.errors import JobError
 from ..contract.settings import Settings
 from ..contract.verdict import STOPPED, Verdict
 from .attempt import Attempt
+from .diagnose.failure import Failure, failure_at, signal_name
 from .events import Event, Inbox, Joined, Lost, Message, Received, Sampled, Signalled
-from .failures import Failure, failure_at, signal_name
-from .hangs import check_interval
+from .journal import Story
 from .leader import LATECOMER_WAIT, STOPPED_LATECOMER_WAIT, Leader
-from .link import Link
-from .story import Story
+from .link.connection import Link
+from .monitor.hangs import check_interval
 from .workers import Workers
 
 

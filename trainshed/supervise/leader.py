@@ -8,12 +8,12 @@ from typing import Any
 from ..contract.efa import find_efa_devices
 from ..contract.settings import Settings
 from ..contract.verdict import MAX_REASON_LENGTH, STOPPED, Verdict
+from .diagnose.failure import Failure, Failures, clip, name_hosts, name_ranks
 from .events import Message
-from .failures import Failure, Failures, clip, name_hosts, name_ranks
-from .hangs import HangWatch
-from .link import Link
-from .logs import say
-from .story import Story
+from .journal import Story
+from .link.connection import Link
+from .log import say
+from .monitor.hangs import HangWatch
 
 LATECOMER_WAIT = 30.0
 """How long a job that has already failed waits to tell the hosts that have not yet arrived."""
@@ -194,7 +194,7 @@ class Leader:
         cause = self._failures.cause
         if not cause.is_echo or not self._left:
             return self._with_network_remedy(cause.reason)
-        from .remedies import LEFT_EARLY, UNEVEN_RANKS
+        from .diagnose.remedies import LEFT_EARLY, UNEVEN_RANKS
 
         ranks = name_ranks(rank for own in self._left.values() for rank in own)
         hosts = name_hosts(self._left).partition(" ")[2]
@@ -205,7 +205,7 @@ class Leader:
     def _with_network_remedy(self, reason: str) -> str:
         if len(self._link.hosts) == 1 or not find_efa_devices():
             return reason
-        from .remedies import with_efa_remedy
+        from .diagnose.remedies import with_efa_remedy
 
         return with_efa_remedy(reason)
 

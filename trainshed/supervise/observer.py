@@ -7,12 +7,12 @@ from ..contract.builtin_protocol import Workspace
 from ..contract.layout import Layout
 from ..contract.verdict import read_own_failure
 from .events import Inbox
-from .evidence import Evidence, read_text
-from .network import in_background
-from .process import Children, Process, Role
+from .link.sockets import in_background
+from .process.child import Children, Process, Role
+from .process.rank_files import Evidence, read_text
 
 if TYPE_CHECKING:
-    from .sampling import Sampler
+    from .monitor.stacks import Sampler
 
 
 class Observer:
@@ -71,7 +71,7 @@ class Observer:
 
     def sample(self, code: Path, trains: bool, inbox: Inbox) -> None:
         """Posts Sampled, in a while."""
-        from .sampling import Sampler
+        from .monitor.stacks import Sampler
 
         sampler = self._sampler = self._sampler or Sampler(code, self._workspace.folder)
         running = self._children.running(Role.WORKER) if trains else []

@@ -7,8 +7,8 @@ import sys
 from .. import __version__
 from ..contract.machine import installed_versions
 from ..contract.verdict import Verdict
-from .logs import masked, say
-from .story import Story
+from .journal import Story
+from .log import masked, say
 from .workers import Workers
 
 FORMAT = 1

@@ -7,12 +7,12 @@ from ..contract.job import Job, Remnant
 from ..contract.machine import Machine
 from ..contract.verdict import STOPPED, Verdict, model_size_warning, release_reserve
 from ..dispatch.plan import Plan
+from .diagnose.failure import failure_at
 from .events import Inbox
-from .failures import failure_at
 from .host import Host
-from .link import Link
-from .logs import hide, say
-from .network import find_own_name
+from .link.connection import Link
+from .link.sockets import find_own_name
+from .log import hide, say
 from .record import write_record
 from .workers import Workers
 

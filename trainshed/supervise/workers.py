@@ -18,21 +18,21 @@ from ..contract.settings import VARIABLE_PREFIX
 from ..dispatch.defaults import MASTER_PORT
 from ..dispatch.plan import Plan, Worker, make_plan
 from ..dispatch.script import LAUNCHERS
-from .descendants import Descendants
+from .code.helpers import ready_entry, start_preparing, start_syncing
 from .events import Inbox, NamesAwaited, RankOffered, SshCalled
-from .evidence import PATH_VARIABLE, PREFIX_VARIABLE
-from .folders import make_temporary_folder, remove_folder
-from .logs import say
+from .link.sockets import in_background, is_loopback, usable_interfaces, wait_for_names
+from .log import say
 from .machine_signs import count_oom_kills
-from .network import in_background, is_loopback, usable_interfaces, wait_for_names
 from .observer import Observer
-from .orphans import MARK_VARIABLE, Keeper
-from .process import Children, Process, Role
-from .script_helpers import ready_entry, start_preparing, start_syncing
+from .process.child import Children, Process, Role
+from .process.descendants import Descendants
+from .process.rank_files import PATH_VARIABLE, PREFIX_VARIABLE
+from .process.reaper import MARK_VARIABLE, Keeper
+from .process.workspace import make_temporary_folder, remove_folder
 
 if TYPE_CHECKING:
-    from .mpi import Mpi
-    from .transport import TransportWatch
+    from .launch.mpi import Mpi
+    from .monitor.nccl import TransportWatch
 
 _MPI_LAUNCH_TIMEOUT = 300.0
 _MPI_ATTEMPT_VARIABLE = "OMPI_MCA_job_attempt"
@@ -97,7 +97,7 @@ class Workers:
             self.plan = make_plan(self.job, self._machine, self._entry)
             program = self.plan.program
         if program.distribution.engine == "mpi" and not self._mpi:
-            from .mpi import Mpi
+            from .launch.mpi import Mpi
 
             self._mpi = Mpi(self.job, self.plan, self._workspace.folder, self.children, self._inbox)
         # Connections to the last attempt's port may linger, and a laptop may run other jobs.
@@ -223,7 +223,7 @@ class Workers:
         self._has_said_notes = True
         is_across_hosts = self.plan.trains and len(self.plan.program.team.hosts) > 1
         if is_across_hosts and self._machine.gpus and not self.transport:
-            from .transport import TransportWatch
+            from .monitor.nccl import TransportWatch
 
             self.transport = TransportWatch(self.job, self.plan)
         if sync := start_syncing(self.job, self.plan):

@@ -8,7 +8,7 @@ import pytest
 from trainshed.contract.job import read_job
 from trainshed.contract.layout import Layout
 from trainshed.dispatch.caches import WARM_POOL_VARIABLE, cache_variables
-from trainshed.supervise.caches import link_caches
+from trainshed.supervise.code.caches import link_caches
 
 
 def variables_for(tree, environment):

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from support.processes import BIN, PATIENCE, wait_until
-from trainshed.supervise.progress_bars import as_shown
+from trainshed.supervise.process.progress_bars import as_shown
 
 
 @pytest.mark.parametrize(

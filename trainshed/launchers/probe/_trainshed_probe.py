@@ -1,7 +1,7 @@
 """Leaves evidence for `train` in files, wherever the program sends its own output.
 
 It costs a running program nothing: no tracing, and only built-in modules at the start.
-supervise/evidence.py reads these files, whose names all begin with $PYTHON_PROBE_PREFIX.
+supervise/process/rank_files.py reads these files, whose names all begin with $PYTHON_PROBE_PREFIX.
 """
 
 import _signal  # type: ignore[import-not-found]

@@ -1,0 +1,1 @@
+"""From a plain record of how a process ended to the reason that a user reads."""

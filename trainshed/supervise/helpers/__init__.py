@@ -1,1 +1,0 @@
-"""Work that `train` gives to child processes, so that it stays small and can be stopped."""

@@ -1,0 +1,1 @@
+"""How this host's ranks are started: directly, or in the places that mpirun makes for them."""

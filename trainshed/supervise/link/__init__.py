@@ -1,0 +1,1 @@
+"""How the hosts' `train` processes find each other, and what they say."""

@@ -1,0 +1,215 @@
+"""Looks closely at this host's ranks, to tell a silent computation from a hang."""
+
+import contextlib
+import json
+import linecache
+import os
+import shutil
+import stat
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+from ..diagnose.tracebacks import Frame, frames_in, own_frame, shortened
+from ..events import Sampled
+from ..log import masked
+from ..process.programs import is_attendant, is_data_loader, is_launcher_stack, waits_for_child
+from ..process.rank_files import ASK, DUMP, Evidence, Position, read_text, signal_probe
+from ..process.tree import ProcessTree, ignores, is_python, kernel_wait, open_files, status_fields
+from .hangs import IN_COLLECTIVE, SPINNING
+
+_MOST_PROCESSES_PER_RANK = 128
+_ANSWER_PAUSE = 0.01
+_ANSWER_TIMEOUT = 0.3
+_PY_SPY_TIMEOUT = 10
+_TEARDOWN_ALLOWANCE = 30.0
+_NOT_FILES = ("/dev/", "/proc/", "/sys/")
+_SHOWN_FRAMES = 20
+
+T = TypeVar("T")
+
+
+class _Sight(NamedTuple):
+    """Of one process."""
+
+    pid: int
+    mark: object
+    """Changes if it has done anything."""
+    frames: list[Frame]
+    """Its main thread's, outermost first."""
+    rank: int | None
+
+    @property
+    def stack(self) -> str:
+        return "\n".join(f'File "{f.file}", line {f.line} in {f.function}' for f in self.frames)
+
+
+class Sampler:
+    def __init__(self, code: Path, workspace: Path) -> None:
+        self._code = code
+        self._ignored = (*_NOT_FILES, str(workspace))
+        self._py_spy = shutil.which("py-spy", path=f"{Path(sys.executable).parent}:{os.defpath}")
+        self._marks: dict[int, object] = {}
+        self._unanswered: dict[int, str] = {}
+        self._silent: set[int] = set()
+        """Those whose probe has not answered for a whole round."""
+        self._dumps: dict[int, list[Frame]] = {}
+        self._exiting_since: dict[int, float] = {}
+
+    def take(self, ranks: Mapping[int, tuple[Sequence[int], Evidence]]) -> Sampled:
+        """`ranks` gives each worker's topmost processes, and its evidence."""
+        tree = ProcessTree()
+        marks: dict[int, object] = {}
+        stacks: dict[int, str] = {}
+        for worker, (roots, evidence) in ranks.items():
+            pids = tree.members(roots)[:_MOST_PROCESSES_PER_RANK]
+            sights = [self._look_at(pid, evidence) for pid in pids]
+            trainers = _trainers(sights, tree)
+            for sight in sights:  # torchrun keeps watching its workers, whether or not they move.
+                if sight in trainers or not is_launcher_stack(sight.stack):
+                    marks[sight.pid] = sight.mark
+            # Where several have one rank, the one that the others wait for says most.
+            for sight in sorted(trainers, key=lambda each: bool(IN_COLLECTIVE.search(each.stack))):
+                stacks.setdefault(
+                    worker if sight.rank is None else sight.rank, self._describe(sight)
+                )
+            if pids and not trainers:
+                stacks[worker] = _describe_stackless(pids)
+        has_moved, self._marks = marks != self._marks, marks
+        return Sampled(has_moved, stacks)
+
+    def _look_at(self, pid: int, evidence: Evidence) -> _Sight:
+        # Only the main thread's, since the engines' own threads talk even while they are stuck.
+        main_thread = Path(f"/proc/{pid}/task/{pid}")
+        io = read_text(main_thread / "io")
+        is_exiting = ignores(pid, ASK)
+        answer = self._ask_probe(pid, evidence) if is_python(pid) and not is_exiting else None
+        if answer and answer.stack:
+            frames, variables = frames_in(answer.stack)[::-1], answer.mark
+        else:
+            frames, variables = self._ask_py_spy(pid) if is_python(pid) else ([], "")
+        position: object
+        if answer:
+            frames = frames or self._dump(pid, evidence)
+            # Inside a long native call, loading and computing touch new memory. Waiting does not.
+            page_faults = read_text(main_thread / "stat").rpartition(")")[2].split()[7:10:2]
+            position = variables, page_faults
+        elif is_exiting and self._seconds_exiting(pid) > _TEARDOWN_ALLOWANCE:
+            position = "exiting"  # The probe has left, and MPI_Finalize may spin for ever.
+        else:
+            # Without a stack to look at, work must be given the benefit of the doubt.
+            fields = status_fields(pid)
+            wants_cpu = fields[:1] == ["R"]  # On a crowded machine it may get none for a while.
+            position = variables or (time.monotonic() if wants_cpu else fields[11:13])
+        mark = io, frames, position, self._open_files(pid)
+        return _Sight(pid, mark, frames, answer.rank if answer else None)
+
+    def _seconds_exiting(self, pid: int) -> float:
+        return time.monotonic() - self._exiting_since.setdefault(pid, time.monotonic())
+
+    def _ask_probe(self, pid: int, evidence: Evidence) -> Position | None:
+        """None without a probe, and no stack while a native call holds the GIL."""
+        before = evidence.position(pid)
+        if self._unanswered.get(pid) == before.serial:
+            self._silent.add(pid)
+            return Position(rank=before.rank)
+        self._silent.discard(pid)
+        self._dumps.pop(pid, None)
+        if not signal_probe(pid, ASK):
+            return None
+        answer = _changed(lambda: evidence.position(pid), before)
+        if answer == before:
+            self._unanswered[pid] = before.serial
+            return Position(rank=before.rank)
+        return answer
+
+    def _dump(self, pid: int, evidence: Evidence) -> list[Frame]:
+        """Only once the GIL has been held since the last sample, so that all stacks are at rest."""
+        if pid in self._silent and pid not in self._dumps and status_fields(pid)[:1] != ["T"]:
+            evidence.forget_stack()
+            signal_probe(pid, DUMP)
+            main_thread = _changed(evidence.stack, "").rpartition("\n\n")[2]  # The oldest is last.
+            self._dumps[pid] = frames_in(main_thread)[::-1]
+        return self._dumps.get(pid, [])
+
+    def _ask_py_spy(self, pid: int) -> tuple[list[Frame], str]:
+        """Nothing where ptrace is denied, or py-spy is not installed."""
+        if self._py_spy:
+            command = [self._py_spy, "dump", "--json", "--locals", "--nonblocking", f"--pid={pid}"]
+            with contextlib.suppress(OSError, ValueError, subprocess.TimeoutExpired):
+                run = subprocess.run(command, capture_output=True, timeout=_PY_SPY_TIMEOUT)
+                threads = json.loads(run.stdout)
+                main = next((t for t in threads if t["os_thread_id"] == pid), None) or threads[-1]
+                frames = [Frame(f["filename"], f["line"], f["name"]) for f in main["frames"]]
+                variables = [
+                    variable["repr"]
+                    for thread in threads
+                    for frame in thread["frames"]
+                    for variable in frame["locals"] or []
+                    if (variable["repr"] or "").isdecimal()
+                ]
+                return frames[::-1], repr((frames, variables))
+        return [], ""
+
+    def _open_files(self, pid: int) -> list[object]:
+        marks: list[object] = []
+        for descriptor, path in open_files(pid).items():
+            if path.startswith("/") and not path.startswith(self._ignored):
+                with contextlib.suppress(OSError):
+                    if stat.S_ISREG(descriptor.stat().st_mode):
+                        about = read_text(Path(f"/proc/{pid}/fdinfo/{descriptor.name}"))
+                        marks.append((path, about.split()[:2]))
+        return marks
+
+    def _describe(self, sight: _Sight) -> str:
+        frames = [f for f in sight.frames if not f.file.endswith("launchers/run_python.py")]
+        own = own_frame(frames, self._code)
+        source = own and linecache.getline(str(self._code / own.file), own.line).strip()[:80]
+        listed = [f"  {shortened(frame, self._code)}" for frame in frames[-_SHOWN_FRAMES:]]
+        if status_fields(sight.pid)[:1] == ["R"]:
+            listed.append(f"  {SPINNING}")
+        return masked("\n".join([f"{own}: {source}" if source else str(own), *listed]))
+
+
+def _trainers(sights: list[_Sight], tree: ProcessTree) -> list[_Sight]:
+    """Those with a stack that are neither helpers nor only waiting for another of them."""
+    programs = {
+        sight.pid: sight
+        for sight in sights
+        if sight.frames
+        and not is_attendant(sight.pid)
+        and not is_data_loader(sight.pid, sight.stack)
+    }
+    trainers: list[_Sight] = []
+    served: set[int] = set()
+    for pid, sight in programs.items():  # Parents come first.
+        below = [programs[each] for each in tree.below(pid) if each in programs]
+        if pid in served or (
+            below and (is_launcher_stack(sight.stack) or waits_for_child(pid, sight.stack))
+        ):
+            continue
+        trainers.append(sight)
+        # Lightning's first rank starts the others. Whatever else a trainer starts only serves it.
+        served.update(each.pid for each in below if each.rank == sight.rank)
+    return trainers
+
+
+def _describe_stackless(pids: list[int]) -> str:
+    pid = next(filter(is_python, pids), pids[0])
+    place = "Python's shutdown" if ignores(pid, ASK) else "native code, with no Python stack"
+    state, wait = "".join(status_fields(pid)[:1]), kernel_wait(pid)
+    return f"{place}\n  process state {state}, kernel function {wait}"
+
+
+def _changed(read: Callable[[], T], before: T) -> T:
+    """What `read` gives once that differs from `before` and is whole, or when patience ends."""
+    text, deadline = before, time.monotonic() + _ANSWER_TIMEOUT
+    while time.monotonic() < deadline:
+        time.sleep(_ANSWER_PAUSE)
+        earlier, text = text, read()
+        if text == earlier != before:
+            break
+    return text

@@ -1,0 +1,1 @@
+"""The processes that `train` starts, all that they start in turn, and their output."""
