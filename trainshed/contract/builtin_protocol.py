@@ -38,3 +38,7 @@ class Workspace(NamedTuple):
     def warnings_file(self, rank: int) -> Path:
         """Holds the rank's warnings for the job record, one to a line. It is only appended to."""
         return self.folder / f"rank-{rank}.warnings"
+
+    def times_file(self, rank: int) -> Path:
+        """Holds the seconds that the rank has spent on each activity, as a JSON object."""
+        return self.folder / f"rank-{rank}.times"

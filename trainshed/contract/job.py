@@ -67,6 +67,7 @@ class Job:
 class Remnant(NamedTuple):
     """What can still be read of a faulty job: enough to tell the other hosts."""
 
+    layout: Layout
     hosts: tuple[str, ...]
     current_host: str | None
     settings: Settings
@@ -101,9 +102,9 @@ def read_remnant(layout: Layout, environment: Mapping[str, str]) -> Remnant:
         config = read_object(layout.resource_config)
         hosts = parse_hosts(config, layout.resource_config)
     except JobError:
-        return Remnant((), None, settings, secrets)
+        return Remnant(layout, (), None, settings, secrets)
     current = config.get("current_host")
-    return Remnant(hosts, current if current in hosts else None, settings, secrets)
+    return Remnant(layout, hosts, current if current in hosts else None, settings, secrets)
 
 
 def _read_driver_file(layout: Layout, name: str) -> dict[str, Any]:

@@ -91,5 +91,10 @@ class Layout:
     def reserve(self) -> Path:
         return self.output / ".reserve"
 
+    @property
+    def events(self) -> Path:
+        """For whoever follows the job. It is outside output/data, so SageMaker uploads none."""
+        return self.output / "events.jsonl"
+
     def record(self, host: str) -> Path:
         return self.output_data / "trainshed" / f"{host}.json"

@@ -30,8 +30,8 @@ class Verdict:
 def prepare_output(layout: Layout) -> None:
     """Makes the output folders, and removes the verdict of an earlier run in the same tree."""
     try:
-        layout.success.unlink(missing_ok=True)
-        layout.failure.unlink(missing_ok=True)
+        for file in (layout.success, layout.failure, layout.events):
+            file.unlink(missing_ok=True)
         for folder in (layout.output_data, layout.model):
             folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:

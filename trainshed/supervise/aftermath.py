@@ -4,7 +4,7 @@ import math
 import time
 
 from .diagnose.failure import Failure, clip, failure_at, name_ranks
-from .journal import Story
+from .journal import Journal
 from .machine_signs import count_oom_kills
 from .process.child import Process
 from .workers import Workers
@@ -17,11 +17,11 @@ _ENGINES_THAT_JOIN = ("torch", "mpi", "mirrored")
 class Aftermath:
     """Diagnosis is imported only where there is trouble, since a clean job must end quickly."""
 
-    def __init__(self, workers: Workers, process: Process, story: Story) -> None:
+    def __init__(self, workers: Workers, process: Process, journal: Journal) -> None:
         assert process.descendants and process.rank is not None
         self.process = process
         self._workers = workers
-        self._story = story
+        self._journal = journal
         self._descendants = process.descendants
         self._evidence = workers.observer.evidence(process.rank)
         self._has_told_of_wait = False
@@ -42,7 +42,7 @@ class Aftermath:
         commands = clip(", ".join(f"`{each}`" for each in background.awaited.values()), 300)
         if not self._has_told_of_wait:
             self._has_told_of_wait = True
-            self._story.tell(f"{process.name} has exited. Waiting for what it left: {commands}.")
+            self._journal.tell(f"{process.name} has exited. Waiting for what it left: {commands}.")
         if waited < workers.job.settings.background_timeout:
             return None
         problem = (
@@ -58,11 +58,11 @@ class Aftermath:
             from .diagnose.explain import unreported_failures
 
             for failure in unreported_failures(self._workers, process):
-                self._story.warn(
+                self._journal.warn(
                     f"{process.name} exited with 0 on {process.title}, although {failure}"
                 )
         for command in background.idle if background else []:
-            self._story.warn(
+            self._journal.warn(
                 f"{process.name} left `{clip(command, 200)}` running. It seems idle, so the job "
                 "does not wait for it. If it has work to finish, make the script wait for it."
             )
@@ -76,16 +76,16 @@ class Aftermath:
         for failure in unreported_failures(self._workers, self.process, since=stopped_at):
             # A handler may turn the signal into a KeyboardInterrupt.
             if "KeyboardInterrupt" not in failure and not is_echo(failure):
-                self._story.warn(f"{who} may not have saved. During the stop, {failure}")
+                self._journal.warn(f"{who} may not have saved. During the stop, {failure}")
 
 
-def warn_of_host(workers: Workers, story: Story) -> None:
+def warn_of_host(workers: Workers, journal: Journal) -> None:
     """For a host on which every worker has succeeded."""
     plan, distribution = workers.plan, workers.plan.program.distribution
     if plan.program.is_built_in or not plan.trains:
         return
     if count_oom_kills() > workers.oom_kills_before:
-        story.warn("The kernel killed a process for lack of memory, but the script went on.")
+        journal.warn("The kernel killed a process for lack of memory, but the script went on.")
     must_join = distribution.engine in _ENGINES_THAT_JOIN and not distribution.has_coordinator
     if plan.world_size == 1 or not must_join:
         return
@@ -95,7 +95,7 @@ def warn_of_host(workers: Workers, story: Story) -> None:
         if rank is not None and workers.observer.evidence(rank).stayed_alone(process.pid):
             alone.append(rank)
     if alone:
-        story.warn(
+        journal.warn(
             f"{name_ranks(alone)} of {plan.world_size} never joined the other ranks, through "
             "torch.distributed, MPI, Horovod or a TensorFlow strategy. So each process worked "
             "alone, and any model is not the result of distributed training."

@@ -9,7 +9,7 @@ from ..contract.verdict import STOPPED, has_model
 from .aftermath import Aftermath, warn_of_host
 from .diagnose.failure import Failure, Failures, failure_at
 from .events import Sampled
-from .journal import Story
+from .journal import Journal
 from .monitor.hangs import group_stacks
 from .process.child import Process, Role
 from .process.tree import send
@@ -17,12 +17,14 @@ from .workers import Workers
 
 
 class Attempt:
-    def __init__(self, workers: Workers | None, story: Story, report: Callable[..., None]) -> None:
+    def __init__(
+        self, workers: Workers | None, journal: Journal, report: Callable[..., None]
+    ) -> None:
         """There are no workers if the job was refused here. `report` sends to the leader."""
         self.failures = Failures()
         self.is_stopping = False
         self._workers = workers
-        self._story = story
+        self._journal = journal
         self._report = report
         self._is_started = self._is_aborting = self._is_finished = False
         self._failing: dict[Process, int] = {}
@@ -46,7 +48,7 @@ class Attempt:
         if self._workers and not self.is_ending:
             self._is_started = True
             plan = self._workers.plan
-            self._story.tell(f"Starting {plan.program.name}: {plan.shape}.")
+            self._journal.tell(f"Starting {plan.program.name}: {plan.shape}.")
             self._workers.start(port, key)
 
     def stop(self, why: str) -> None:
@@ -54,7 +56,9 @@ class Attempt:
             self.is_stopping, self._stopped_at = True, time.time()
             if self._workers:
                 grace = self._workers.job.settings.stop_grace
-                self._story.tell(f"{why}. The workers have {grace:g} s to save and exit.")
+                self._journal.tell(
+                    f"{why}. The workers have {grace:g} s to save and exit.", "stopping"
+                )
                 self._workers.ask_to_stop()
 
     def abort(self) -> None:
@@ -70,11 +74,11 @@ class Attempt:
         self.failures.add(failure)
         self._report("failed", **asdict(failure))
         headline = failure.reason.splitlines()[0]
-        if self._story.add_failure(failure, detail):
+        if self._journal.add_failure(failure, detail):
             if not self.is_stopping:
-                self._story.tell(f"Failure: {headline}")
+                self._journal.tell(f"Failure: {headline}", "failure")
             elif not failure.is_echo:
-                self._story.warn(f"A failure during the stop: {headline}")
+                self._journal.warn(f"A failure during the stop: {headline}")
         if not failure.is_echo:  # After an echo, the leader waits a moment for the cause.
             self.abort()
 
@@ -82,8 +86,12 @@ class Attempt:
         if not (workers := self._workers):
             return
         for process in workers.children.reap():
-            self._story.remember(f"{process.title.capitalize()} ended with {process.status}.")
-            self._story.keep_warnings(workers.observer.warnings(process))
+            self._journal.remember(
+                f"{process.title.capitalize()} ended with {process.status}.",
+                "exited",
+                [process.pid],
+            )
+            self._journal.keep_warnings(workers.observer.warnings(process))
             self._judge(workers, process)
         for aftermath in list(self._aftermaths):
             self._follow(aftermath)
@@ -100,7 +108,7 @@ class Attempt:
             if not process.descendants:
                 continue
             for pid in process.descendants.stuck_after_failing(grace):
-                self._story.tell(f"Process {pid} has failed, and does not exit. Killing it.")
+                self._journal.tell(f"Process {pid} has failed, and does not exit. Killing it.")
                 send(pid, signal.SIGKILL)
 
     def check_progress(self) -> None:
@@ -118,7 +126,7 @@ class Attempt:
         if workers and workers.children.is_look_due:
             self.check_children()
         if workers and workers.transport:
-            workers.transport.check(workers.children.all, self._story)
+            workers.transport.check(workers.children.all, self._journal)
         if workers and time.monotonic() >= workers.launch_deadline:
             problem = (
                 "mpirun did not start this host's ranks in time.\nCheck that the security group "
@@ -127,17 +135,17 @@ class Attempt:
             self.fail(failure_at(workers.job.cluster.current_host, problem))
         for process in workers.children.kill_overdue() if workers else []:
             if self.is_stopping and process.role is Role.WORKER:
-                self._story.warn(
+                self._journal.warn(
                     f"Its time is up. Killing {process.title}, which may not have saved."
                 )
             else:
-                self._story.tell(f"Its time is up. Killing {process.title}.")
+                self._journal.tell(f"Its time is up. Killing {process.title}.")
         is_needed = self.is_ending or (workers is not None and workers.plan.trains)
         is_over = (self._is_started or self.is_ending) and not (self.is_busy and is_needed)
         if is_over and not self._is_finished:
             self._is_finished = True
             if workers and not self.is_ending and not self.failures:
-                warn_of_host(workers, self._story)
+                warn_of_host(workers, self._journal)
             self._report("finished", has_model=bool(workers and has_model(workers.job.layout)))
 
     def _judge(self, workers: Workers, process: Process) -> None:
@@ -162,7 +170,7 @@ class Attempt:
             self._failing[process] = code
             self._diagnose(workers, process, code)
         elif process.descendants:
-            self._aftermaths.append(Aftermath(workers, process, self._story))
+            self._aftermaths.append(Aftermath(workers, process, self._journal))
             if not self.is_ending:
                 self._report_departures(workers, process)
 

@@ -14,7 +14,7 @@ from ..contract.verdict import STOPPED, Verdict
 from .attempt import Attempt
 from .diagnose.failure import Failure, failure_at, signal_name
 from .events import Event, Inbox, Joined, Lost, Message, Received, Sampled, Signalled
-from .journal import Story
+from .journal import Journal
 from .leader import LATECOMER_WAIT, STOPPED_LATECOMER_WAIT, Leader
 from .link.connection import Link
 from .monitor.hangs import check_interval
@@ -22,16 +22,23 @@ from .workers import Workers
 
 
 class Host:
-    def __init__(self, link: Link, inbox: Inbox, settings: Settings, work: Workers | Failure):
+    def __init__(
+        self,
+        link: Link,
+        inbox: Inbox,
+        settings: Settings,
+        journal: Journal,
+        work: Workers | Failure,
+    ):
         """`work` is a failure if the job was refused here, and only the others need telling."""
-        self.story = Story()
+        self.journal = journal
         self._link = link
         self._inbox = inbox
         self._settings = settings
         self._work = work
         self._workers = work if isinstance(work, Workers) else None
-        self._attempt = Attempt(self._workers, self.story, self._report)
-        self._leader = Leader(link, settings, self.story) if link.me == link.leader else None
+        self._attempt = Attempt(self._workers, self.journal, self._report)
+        self._leader = Leader(link, settings, self.journal) if link.me == link.leader else None
         self._is_connected = self._is_restart_due = False
         self._outbox: list[Message] = []
         self._verdict: Verdict | None = None
@@ -103,7 +110,7 @@ class Host:
             self._is_connected = True
             self._flush()
         if host != self._link.me:
-            self.story.tell(f"Connected to {host}.")
+            self.journal.tell(f"Connected to {host}.")
 
     def _obey(self, message: Message) -> None:
         match message["kind"]:
@@ -122,12 +129,12 @@ class Host:
                 self._conclude(Verdict(message["exit_code"], message["reason"]))
 
     def _restart(self, reason: str) -> None:
-        self.story.restarts += 1
-        count = f"{self.story.restarts} of {self._settings.max_restarts}"
-        self.story.warn(f"Restarting every rank ({count}), after: {reason.splitlines()[0]}")
+        self.journal.restarts += 1
+        count = f"{self.journal.restarts} of {self._settings.max_restarts}"
+        self.journal.warn(f"Restarting every rank ({count}), after: {reason.splitlines()[0]}")
         if self._workers:
             self._workers.release(is_final=False)
-        self._attempt = Attempt(self._workers, self.story, self._report)
+        self._attempt = Attempt(self._workers, self.journal, self._report)
         self._is_restart_due = True
         self._report("restarting")
 
@@ -158,7 +165,7 @@ class Host:
         attempt.review()
         if workers and self._is_restart_due and workers.is_clear and not attempt.is_ending:
             self._is_restart_due = False
-            workers.reset(self.story.restarts)
+            workers.reset(self.journal.restarts)
             self._report("ready", **workers.offer())
         if workers and self._verdict and not attempt.is_busy:
             workers.release(is_final=True)

@@ -1,38 +1,46 @@
-"""What happened on this host, as the log tells it and the job record keeps it."""
+"""What happened on this host, for the log, the file of events and the job record."""
 
+import contextlib
+import json
 import time
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
+from ..contract.record import Event, EventKind, FailureEntry
 from .diagnose.failure import Failure
 from .log import masked, say
 
-_MOST_ENTRIES = 5000
+_MOST_EVENTS = 5000
 _MOST_FAILURES = 64
 
 
-@dataclass
-class Story:
-    timeline: list[dict[str, Any]] = field(default_factory=list)
-    failures: dict[str, dict[str, Any]] = field(default_factory=dict)
-    warnings: list[str] = field(default_factory=list)
-    stacks: str = ""
-    """Every rank's, from when the job was last found hung. Only the leader has them."""
-    restarts: int = 0
-    network: dict[str, Any] | None = None
+class Journal:
+    def __init__(self, events_file: Path) -> None:
+        self.timeline: list[Event] = []
+        self.failures: dict[str, FailureEntry] = {}
+        self.warnings: list[str] = []
+        self.stacks = ""
+        self.restarts = 0
+        self.network: dict[str, Any] | None = None
+        self._events_file = events_file
 
-    def remember(self, event: str) -> None:
-        self.timeline.append({"time": round(time.time(), 3), "event": masked(event)})
-        del self.timeline[_MOST_ENTRIES // 2 : -_MOST_ENTRIES // 2]
+    def remember(self, text: str, kind: EventKind = "note", pids: Sequence[int] = ()) -> None:
+        """Adds an event, and leaves the log alone."""
+        event = Event(round(time.time(), 3), masked(text), kind, list(pids))
+        self.timeline.append(event)
+        del self.timeline[_MOST_EVENTS // 2 : -_MOST_EVENTS // 2]
+        # A full disk is the workers' trouble to report.
+        with contextlib.suppress(OSError), self._events_file.open("a") as file:
+            file.write(json.dumps(vars(event)) + "\n")
 
-    def tell(self, event: str) -> None:
-        self.remember(event)
-        say(event)
+    def tell(self, text: str, kind: EventKind = "note", pids: Sequence[int] = ()) -> None:
+        self.remember(text, kind, pids)
+        say(text)
 
     def warn(self, warning: str) -> None:
         self.warnings.append(masked(warning))
-        self.tell(f"Warning: {warning}")
+        self.tell(f"Warning: {warning}", "warning")
 
     def keep_warnings(self, warnings: Iterable[str]) -> None:
         """For those that are already in the log."""
@@ -44,11 +52,7 @@ class Story:
         """Whether this is the first that is heard from its source."""
         source = failure.source or failure.reason
         is_new = source not in self.failures
-        self.failures[source] = {
-            "attempt": self.restarts,
-            "reason": failure.reason,
-            "detail": detail,
-        }
+        self.failures[source] = FailureEntry(self.restarts, failure.reason, detail)
         if len(self.failures) > _MOST_FAILURES:
             del self.failures[next(iter(self.failures))]
         return is_new

@@ -10,7 +10,7 @@ from ..contract.settings import Settings
 from ..contract.verdict import MAX_REASON_LENGTH, STOPPED, Verdict
 from .diagnose.failure import Failure, Failures, clip, name_hosts, name_ranks
 from .events import Message
-from .journal import Story
+from .journal import Journal
 from .link.connection import Link
 from .log import say
 from .monitor.hangs import HangWatch
@@ -25,10 +25,10 @@ ECHO_WAIT = 1.0
 
 
 class Leader:
-    def __init__(self, link: Link, settings: Settings, story: Story) -> None:
+    def __init__(self, link: Link, settings: Settings, journal: Journal) -> None:
         self._link = link
         self._settings = settings
-        self._story = story
+        self._journal = journal
         self._absent = set(link.hosts)
         self._arrival_deadline = time.monotonic() + settings.start_timeout
         self._restarts_left = settings.max_restarts
@@ -143,14 +143,14 @@ class Leader:
         self._hang_watch = HangWatch(hosts, self._settings, lambda: self._tell_all("sample"))
 
     def _hung(self, failure: Failure, stacks: str, must_end: bool) -> None:
-        self._story.stacks = stacks
+        self._journal.stacks = stacks
         failure = replace(failure, reason=self._with_network_remedy(failure.reason))
         if must_end:
-            self._story.add_failure(failure, stacks)
+            self._journal.add_failure(failure, stacks)
             self._fail(failure)
         else:
             advice = "" if self._settings.hang_timeout else "\ntrainshed_hang_timeout would end it."
-            self._story.warn(failure.reason.replace("hung", "seems to hang", 1) + advice)
+            self._journal.warn(failure.reason.replace("hung", "seems to hang", 1) + advice)
         say(f"The ranks' stacks, innermost call last:\n{stacks}")
 
     def _fail(self, failure: Failure) -> None:
@@ -187,7 +187,7 @@ class Leader:
         elif self._failures:
             verdict = Verdict(self._failures.cause.exit_code, self._reason())
         elif not self._has_model:
-            self._story.warn("No host wrote to its model folder, so the job leaves no model.")
+            self._journal.warn("No host wrote to its model folder, so the job leaves no model.")
         self._tell_all("verdict", exit_code=verdict.exit_code, reason=verdict.reason)
 
     def _reason(self) -> str:

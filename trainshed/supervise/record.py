@@ -6,12 +6,12 @@ import sys
 
 from .. import __version__
 from ..contract.machine import installed_versions
+from ..contract.record import FORMAT
 from ..contract.verdict import Verdict
-from .journal import Story
+from .journal import Journal
 from .log import masked, say
 from .workers import Workers
 
-FORMAT = 1
 _REPORTED_PACKAGES = (
     "torch",
     "fairseq",
@@ -23,7 +23,7 @@ _REPORTED_PACKAGES = (
 )
 
 
-def write_record(workers: Workers, story: Story, verdict: Verdict) -> None:
+def write_record(workers: Workers, journal: Journal, verdict: Verdict) -> None:
     job, plan = workers.job, workers.plan
     installed = installed_versions(plan.program.python)
     ranks = [process for process in workers.children.all if process.rank is not None]
@@ -44,12 +44,12 @@ def write_record(workers: Workers, story: Story, verdict: Verdict) -> None:
             "python": sys.version.split()[0],
             **{name: installed[name] for name in _REPORTED_PACKAGES if name in installed},
         },
-        "timeline": story.timeline,
-        "restarts": story.restarts,
-        "warnings": story.warnings,
-        "failures": list(story.failures.values()),
-        "stacks": story.stacks,
-        "network": story.network,
+        "timeline": journal.timeline,
+        "restarts": journal.restarts,
+        "warnings": journal.warnings,
+        "failures": list(journal.failures.values()),
+        "stacks": journal.stacks,
+        "network": journal.network,
         "workers": [
             {
                 "rank": process.rank,
@@ -72,6 +72,6 @@ def write_record(workers: Workers, story: Story, verdict: Verdict) -> None:
     path = job.layout.record(job.cluster.current_host)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps(record, indent=2) + "\n")
+        path.write_text(json.dumps(record, indent=2, default=vars) + "\n")
     except OSError as error:
         say(f"The job record {path} could not be written: {error.strerror}.")

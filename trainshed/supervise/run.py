@@ -10,6 +10,7 @@ from ..dispatch.plan import Plan
 from .diagnose.failure import failure_at
 from .events import Inbox
 from .host import Host
+from .journal import Journal
 from .link.connection import Link
 from .link.sockets import find_own_name
 from .log import hide, say
@@ -26,18 +27,19 @@ def supervise(job: Job, machine: Machine, plan: Plan, inbox: Inbox) -> Verdict:
         say(f"This is {cluster.current_host}, of {len(cluster.hosts)} hosts. Finding the others.")
     link = Link(cluster.hosts, cluster.current_host, job.settings, inbox)
     link.open()
-    workers = Workers(job, machine, plan, inbox)
-    host = Host(link, inbox, job.settings, workers)
+    journal = Journal(job.layout.events)
+    workers = Workers(job, machine, plan, inbox, journal)
+    host = Host(link, inbox, job.settings, journal, workers)
     try:
         verdict = host.run()
         release_reserve(job.layout)
         warnings = [note for note in workers.plan.notes if note.startswith(_WARNING)]
-        host.story.keep_warnings(note.removeprefix(_WARNING) for note in warnings)
+        host.journal.keep_warnings(note.removeprefix(_WARNING) for note in warnings)
         if verdict.exit_code in (0, STOPPED) and (warning := model_size_warning(job.layout)):
-            host.story.warn(warning)
+            host.journal.warn(warning)
         if workers.transport:
-            host.story.network = workers.transport.conclude(host.story)
-        write_record(workers, host.story, verdict)
+            host.journal.network = workers.transport.conclude(host.journal)
+        write_record(workers, host.journal, verdict)
     finally:
         workers.clean_up()
         link.close()
@@ -55,7 +57,9 @@ def share_refusal(remnant: Remnant, error: JobError, inbox: Inbox) -> Verdict:
         link = Link(remnant.hosts, me, remnant.settings, inbox)
         with contextlib.suppress(JobError):  # The link's own port may be what is wrong.
             link.open()
-            verdict = Host(link, inbox, remnant.settings, failure).run()
+            verdict = Host(
+                link, inbox, remnant.settings, Journal(remnant.layout.events), failure
+            ).run()
             link.close()
             return verdict
     return Verdict(failure.exit_code, failure.reason)

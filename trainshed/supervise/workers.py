@@ -20,6 +20,7 @@ from ..dispatch.plan import Plan, Worker, make_plan
 from ..dispatch.script import LAUNCHERS
 from .code.helpers import ready_entry, start_preparing, start_syncing
 from .events import Inbox, NamesAwaited, RankOffered, SshCalled
+from .journal import Journal
 from .link.sockets import in_background, is_loopback, usable_interfaces, wait_for_names
 from .log import say
 from .machine_signs import count_oom_kills
@@ -40,7 +41,10 @@ _MPI_ATTEMPT_VARIABLE = "OMPI_MCA_job_attempt"
 
 
 class Workers:
-    def __init__(self, job: Job, machine: Machine, plan: Plan, inbox: Inbox) -> None:
+    def __init__(
+        self, job: Job, machine: Machine, plan: Plan, inbox: Inbox, journal: Journal
+    ) -> None:
+        self._journal = journal
         self.job = job
         self.plan = plan
         self._machine = machine
@@ -265,11 +269,9 @@ class Workers:
         if not self.awaited:
             self.launch_deadline = math.inf
             running = self.children.running(Role.WORKER)
-            say(
-                "Started "
-                + ", ".join(f"{each.title} as process {each.pid}" for each in running)
-                + "."
-            )
+            running.sort(key=lambda each: each.rank or 0)
+            listed = ", ".join(f"{each.title} as process {each.pid}" for each in running)
+            self._journal.tell(f"Started {listed}.", "started", [each.pid for each in running])
         return process
 
     def _end_launch(self) -> None:

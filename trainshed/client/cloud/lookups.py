@@ -10,7 +10,7 @@ from typing import Any
 from ...contract.efa import SECURITY_GROUP_RULE
 from ...contract.hyperparameters import Hyperparameters
 from ...contract.settings import read_settings
-from ...supervise.helpers.s3 import split_uri
+from ...supervise.code.s3 import split_uri
 from ..jobfile.job_file import JobFile
 from ..jobfile.yaml_nodes import Keys
 from ..terminal import say

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ...contract.errors import JobError
 from ...dispatch.catalog import built_in_models
 from ...dispatch.plan import Plan
-from ...supervise.helpers.s3 import split_uri
+from ...supervise.code.s3 import split_uri
 from ..jobfile.job_file import JobFile
 from ..jobfile.rehearsal import container_rehearsal
 from ..jobfile.replay import CODE_CHANNEL

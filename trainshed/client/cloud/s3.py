@@ -24,7 +24,7 @@ from s3transfer.exceptions import RetriesExceededError
 
 from ...contract.checksums import checksum
 from ...contract.errors import JobError
-from ...supervise.helpers.s3 import split_uri
+from ...supervise.code.s3 import split_uri
 from ..source.files import Files, amount
 from ..terminal import say
 from .aws import Aws, Missing, explained

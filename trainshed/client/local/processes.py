@@ -13,9 +13,9 @@ from pathlib import Path
 from ...contract.layout import ROOT_VARIABLE
 from ...contract.machine import Machine, count_cpus, count_gpus, free_port, visible_gpu
 from ...contract.settings import VARIABLE_PREFIX
-from ...supervise.evidence import read_text
-from ...supervise.orphans import KEEPER_NAME
-from ...supervise.process_tree import ProcessTree, send
+from ...supervise.process.rank_files import read_text
+from ...supervise.process.reaper import KEEPER_NAME
+from ...supervise.process.tree import ProcessTree, send
 from ..jobfile.job_file import JobFile
 from ..jobfile.rehearsal import Rehearsal
 from . import sync_agent

@@ -12,8 +12,8 @@ from typing import IO, Any
 from pydantic import BaseModel, Field, ValidationError
 
 from ...contract.layout import Layout
+from ...contract.record import FORMAT as RECORD_FORMAT
 from ...contract.values import as_float
-from ...supervise.record import FORMAT as RECORD_FORMAT
 from ..handle import LogLine, Status
 from ..script_metrics import LogReader
 from .curves import FrameworkCurves, Series

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ...contract.errors import JobError
-from ...supervise.helpers.fetch import fetch
+from ...supervise.code.fetch import fetch
 from ..jobfile.job_file import JobFile, entry_in
 from ..jobfile.schema import GitSource
 from ..terminal import say

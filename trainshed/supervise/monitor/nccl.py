@@ -11,7 +11,7 @@ from ...contract.errors import JobError
 from ...contract.job import Job
 from ...dispatch.hardware import nccl_log_is_readable
 from ...dispatch.plan import Plan
-from ..journal import Story
+from ..journal import Journal
 from ..log import say
 from ..process.child import Process
 
@@ -55,7 +55,7 @@ class TransportWatch:
             variables |= {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_FILE": str(self._folder / "%p.log")}
         return variables
 
-    def check(self, processes: Iterable[Process], story: Story) -> None:
+    def check(self, processes: Iterable[Process], journal: Journal) -> None:
         """Reads what NCCL has written since the last time, to its files or to their output."""
         queues = [relay.nccl_lines for process in processes for relay in process.relays]
         logged = [queue.popleft() for queue in queues for _ in range(len(queue))]
@@ -63,25 +63,27 @@ class TransportWatch:
             if provider := _PROVIDER.search(line):
                 self._provider = provider[1]
             elif network := _NETWORK.search(line):
-                self._note(network[1].strip(), story)
+                self._note(network[1].strip(), journal)
 
-    def conclude(self, story: Story) -> dict[str, Any]:
+    def conclude(self, journal: Journal) -> dict[str, Any]:
         """Says what EFA carried, and returns the job record's entry."""
         with contextlib.suppress(JobError):  # The verdict is already given.
-            self.check((), story)
+            self.check((), journal)
         after = read_counters(self._devices)
         carried = {name: after[name] - before for name, before in self._counters.items()}
         if not nccl_log_is_readable(self._own):
-            story.tell("The job's own NCCL_DEBUG settings hide which network NCCL took.")
+            journal.tell("The job's own NCCL_DEBUG settings hide which network NCCL took.")
         elif self._requires_efa and not self._networks:
-            story.warn("NCCL never named its network, so trainshed_require_efa had none to check.")
+            journal.warn(
+                "NCCL never named its network, so trainshed_require_efa had none to check."
+            )
         if self._devices:
-            story.tell(
+            journal.tell(
                 f"EFA sent {carried['tx_bytes']:,} bytes, and received {carried['rx_bytes']:,}."
             )
         return {"nccl": self._networks, "efa_devices": len(self._devices), "efa": carried}
 
-    def _note(self, network: str, story: Story) -> None:
+    def _note(self, network: str, journal: Journal) -> None:
         is_libfabric = "Libfabric" in network or network == "OFI"
         is_efa = is_libfabric and (self._provider or "efa").startswith("efa")
         if is_libfabric and self._provider:
@@ -91,7 +93,7 @@ class TransportWatch:
         self._networks.append(network)
         name = "EFA" if is_efa else "TCP" if network == "Socket" else "another network than EFA"
         if is_efa or not (self._devices or self._requires_efa):
-            story.tell(f"NCCL uses {name} ({network}).")
+            journal.tell(f"NCCL uses {name} ({network}).")
             return
         problem = (
             f"NCCL fell back to {name} ({network}), although this host has EFA.\nBuild the image "
@@ -99,7 +101,7 @@ class TransportWatch:
         )
         if self._requires_efa:
             raise JobError(f"trainshed_require_efa: {problem}")
-        story.warn(f"{problem} trainshed_require_efa would end the job.")
+        journal.warn(f"{problem} trainshed_require_efa would end the job.")
 
     def _new_lines(self) -> list[str]:
         lines = []
