@@ -24,7 +24,9 @@ def script_arguments(job: Job) -> list[str]:
     style = _STYLES[job.settings.argument_style]
     bare_flags = {key.replace("_", "-") for key in job.settings.bare_flags}
     if job.settings.arguments and not job.script:
-        raise JobError("trainshed_arguments applies only to a script.")
+        raise JobError(
+            "trainshed_arguments applies only to a script.", hyperparameter="trainshed_arguments"
+        )
     # These come first: a subcommand must, and a list's flag would swallow what follows it.
     arguments, last = _checked("trainshed_arguments", list(job.settings.arguments)), []
     for key in job.hyperparameters.user_keys:
@@ -47,7 +49,9 @@ def as_typed(job: Job, key: str) -> Any:
 
 def _checked(key: str, words: list[str]) -> list[str]:
     if not all(map(fits_in_argument, words)):
-        raise JobError(f"Hyperparameter {key!r} holds a NUL or a broken Unicode character.")
+        raise JobError(
+            f"Hyperparameter {key!r} holds a NUL or a broken Unicode character.", hyperparameter=key
+        )
     return words
 
 
@@ -92,7 +96,9 @@ def _for_hydra(job: Job, key: str) -> list[str]:
     try:
         return _hydra_overrides(key, value)
     except RecursionError:
-        raise JobError(f"Hyperparameter {key!r} is nested too deeply.") from None
+        raise JobError(
+            f"Hyperparameter {key!r} is nested too deeply.", hyperparameter=key
+        ) from None
 
 
 def _hydra_overrides(key: str, value: Any) -> list[str]:
@@ -161,5 +167,6 @@ def _is_on(job: Job, key: str) -> bool:
     except ValueError:
         raise JobError(
             f"Hyperparameter {key!r} is in trainshed_bare_flags, so it must be true or false, "
-            f"not {text!r}."
+            f"not {text!r}.",
+            hyperparameter=key,
         ) from None

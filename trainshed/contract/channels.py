@@ -29,7 +29,8 @@ def parse_channels(config: Mapping[str, Any], layout: Layout, origin: Path) -> d
         if not _CHANNEL_NAME.fullmatch(name):
             raise JobError(
                 f"{origin}: {name!r} is not a channel name; "
-                "expected 1 to 64 letters, digits, dots, hyphens and underscores."
+                "expected 1 to 64 letters, digits, dots, hyphens and underscores.",
+                channel=name,
             )
         if not isinstance(entry, dict):
             raise JobError(

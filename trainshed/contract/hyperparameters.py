@@ -62,9 +62,13 @@ def check_hyperparameters(sent: Mapping[str, str], origin: Path) -> Hyperparamet
     hyperparameters = Hyperparameters(sent)
     for key in sent:
         if not key or "=" in key or not fits_in_argument(key):
-            raise JobError(f"{origin}: {key!r} cannot be the name of a hyperparameter.")
+            raise JobError(
+                f"{origin}: {key!r} cannot be the name of a hyperparameter.", hyperparameter=key
+            )
         if not fits_in_argument(hyperparameters.text(key) or ""):
-            raise JobError(f"{origin}: {key!r} holds a NUL or a broken Unicode character.")
+            raise JobError(
+                f"{origin}: {key!r} holds a NUL or a broken Unicode character.", hyperparameter=key
+            )
     return hyperparameters
 
 

@@ -68,12 +68,14 @@ def read_settings(
 def _parse(key: str, text: str) -> tuple[str, Any]:
     parsers = {setting.name: setting.metadata["parse"] for setting in fields(Settings)}
     name = key[len(SETTING_PREFIX) :].lower().replace("-", "_")
+    place = {"variable" if key.startswith(VARIABLE_PREFIX) else "hyperparameter": key}
     if name not in parsers:
         raise JobError(
             f"{key} is not a setting.{suggest(name, parsers)}\n"
-            f"The settings are: {', '.join(parsers)}."
+            f"The settings are: {', '.join(parsers)}.",
+            **place,
         )
     try:
         return name, parsers[name](text)
     except ValueError as expected:
-        raise JobError(f"{key}: expected {expected}, but got {text!r}.") from None
+        raise JobError(f"{key}: expected {expected}, but got {text!r}.", **place) from None

@@ -26,11 +26,15 @@ def find_team(job: Job, is_distributed: bool) -> Team:
     if named is None:
         named = [cluster.group] if is_distributed else []
     elif not isinstance(named, list) or not all(isinstance(name, str) for name in named):
-        raise JobError(f"{_GROUPS_KEY}: expected a JSON list of group names, but got {named!r}.")
+        raise JobError(
+            f"{_GROUPS_KEY}: expected a JSON list of group names, but got {named!r}.",
+            hyperparameter=_GROUPS_KEY,
+        )
     elif cluster.groups and (unknown := set(named) - cluster.groups.keys()):
         raise JobError(
             f"{_GROUPS_KEY}: there is no group {min(unknown)!r}; "
-            f"the job has {', '.join(cluster.groups)}."
+            f"the job has {', '.join(cluster.groups)}.",
+            hyperparameter=_GROUPS_KEY,
         )
     hosts = [
         host

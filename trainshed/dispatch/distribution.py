@@ -141,7 +141,8 @@ def _refuse_closed_features(job: Job) -> None:
         if platform_value(job, key, boolean):
             raise JobError(
                 f"{key}: SageMaker Training Compiler is one of AWS's closed libraries. "
-                "Use torch.compile with torch_distributed, or TensorFlow's jit_compile."
+                "Use torch.compile with torch_distributed, or TensorFlow's jit_compile.",
+                hyperparameter=key,
             )
 
 
@@ -150,7 +151,9 @@ def _split_mpi_options(text: str, origin: str) -> tuple[tuple[str, ...], dict[st
     try:
         words = iter(shlex.split(text))
     except ValueError as error:
-        raise JobError(f"{origin}: {text!r} cannot be split into options: {error}.") from None
+        raise JobError(
+            f"{origin}: {text!r} cannot be split into options: {error}.", hyperparameter=origin
+        ) from None
     options: list[str] = []
     variables = {}
     for word in words:
@@ -171,5 +174,6 @@ def _refuse_placement(options: Sequence[str], origin: str) -> None:
         if word.startswith("-") and word.lstrip("-") in _PLACEMENT_OPTIONS:
             raise JobError(
                 f"{origin}: {word} would change the hosts or the number of processes. "
-                "Use processes_per_host, or sagemaker_mpi_num_processes."
+                "Use processes_per_host, or sagemaker_mpi_num_processes.",
+                hyperparameter=origin,
             )

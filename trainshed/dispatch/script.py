@@ -28,7 +28,8 @@ def script_program(job: Job, machine: Machine, script: str, entry: Entry | None)
     if distribution.total_processes and distribution.total_processes > processes * len(team.hosts):
         raise JobError(
             f"sagemaker_mpi_num_processes: {distribution.total_processes} processes do not fit on "
-            f"{len(team.hosts)} hosts with {processes} each."
+            f"{len(team.hosts)} hosts with {processes} each.",
+            hyperparameter="sagemaker_mpi_num_processes",
         )
     if job.cluster.current_host not in team.hosts:
         distribution = Distribution(notes=("This host is outside the training group.",))
@@ -87,7 +88,8 @@ def _processes(job: Job, machine: Machine, distribution: Distribution) -> int:
     if (setting or 1) > 1:
         raise JobError(
             f"trainshed_processes_per_host: the {distribution.name} distribution runs one "
-            "process on each host."
+            "process on each host.",
+            hyperparameter="trainshed_processes_per_host",
         )
     return 1
 
