@@ -72,6 +72,7 @@ SMALL = {
     "depths": [1, 1, 1, 1],
     "hidden_sizes": [16, 16, 32, 32],
 }
+SMALL_VISUAL_BACKBONE = {"MODEL.RESNETS.DEPTH": 50, "MODEL.RESNETS.NUM_GROUPS": 1}
 MODES = {
     "one": (1, {}),
     "ddp": (2, {}),
@@ -142,7 +143,10 @@ def _shrink(folder):
     """The published file stays as it is but for its sizes: transformers would modernise it."""
     file = folder / "config.json"
     content = json.loads(file.read_text())
-    text = json.dumps({key: SMALL.get(key, value) for key, value in content.items()})
+    content = {key: SMALL.get(key, value) for key, value in content.items()}
+    if "detectron2_config_args" in content:
+        content["detectron2_config_args"] |= SMALL_VISUAL_BACKBONE
+    text = json.dumps(content)
     file.write_text(text)
     config = transformers.AutoConfig.from_pretrained(folder)
     torch.manual_seed(0)
@@ -282,13 +286,16 @@ def try_row(row, inputs, folder, image):
     # Only the image has Horovod.
     engine = "docker" if row.model in ("albert", "faster-rcnn") else "processes"
     run = trainshed.run(job, output=folder, engine=engine)
-    if run.status().state != "Completed":
-        raise ValueError(run.status().reason)
+    status = run.status()
+    if status.state != "Completed":
+        raise ValueError(f"the job is {status.state}. {status.reason}")
     history = map(json.loads, (folder / "output" / "metrics.jsonl").read_text().splitlines())
     steps = [each["step"] for each in history if math.isfinite(each.get("loss", math.nan))]
     if steps != [1, 2]:
         raise ValueError(f"the steps with a loss are {steps}")
     row.use(run.extract_model(folder / "export"), image)
+    # Some rows leave gigabytes. A failed row's folder stays, to be looked at.
+    shutil.rmtree(folder)
 
 
 def main():
@@ -321,7 +328,7 @@ def main():
                 outcome, has_failed = f"FAILED: {type(error).__name__}: {error}", True
         lines.append(f"{name}: {outcome}".partition("\n")[0] + "\n")
         (output / "results.txt").write_text("".join(lines))
-    print(*lines, f"The runs are in {output}.", sep="")
+    print(*lines, f"The results and any failed runs are in {output}.", sep="")
     sys.exit(has_failed)
 
 
