@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import hashlib
 import os
 from pathlib import Path
 
@@ -18,16 +17,23 @@ from ..shared.recipes import TRAINING_DATA, Recipe, digest
 from ..shared.run import Run
 from ..shared.saves import Saves
 from ..shared.shards import complete_channels
-from . import tokenization
 from .config import PUBLISHED_VOCABULARY, SIZES, Config, read_config
 from .corpus import Corpus, Examples, Part
 from .network import Albert
-from .places import Files, find_files
+from .places import Files, find_files, find_start
 from .pretraining import Pretraining
 from .record_examples import RecordExamples, write_index
 from .starting_point import published_folder, starting_weights
 from .text_examples import TextExamples, write_passages
-from .vocabulary import Vocabulary, open_vocabulary
+from .vocabulary import (
+    DIGEST_KEY,
+    NEWEST_VERSION,
+    VERSION_KEY,
+    Inherited,
+    Vocabulary,
+    find_inherited,
+    open_vocabulary,
+)
 
 _HELD_OUT_SHARE = 0.05
 _MOST_HELD_OUT = 10_000
@@ -39,27 +45,24 @@ def pretrain(run: Run, files: Files) -> None:
     tf.config.run_functions_eagerly(own["eager"])
     files = _complete(run, ranks, files)
     published = published_folder(run)
-    version = ranks.from_main(tokenization.tokenization_version(run) if run.is_main else 0)
-    if version < tokenization.NEWEST and not published:
+    start = find_start(run) if run.is_main else None
+    inherited = ranks.from_main(find_inherited(run, start) if run.is_main else Inherited())
+    if inherited.version < NEWEST_VERSION and not published:
         run.say("The weights keep their first tokenization, which strips accents.")
-    vocabulary = open_vocabulary(run, files, published, version)
+    vocabulary = open_vocabulary(run, files, published, inherited)
     config = _configure(run, published, vocabulary)
     corpus = _open_corpus(run, ranks, files, vocabulary, config)
-    pieces = (
-        hashlib.sha256("\n".join(vocabulary.pieces).encode()).hexdigest()
-        if vocabulary and files.is_text
-        else None
-    )
+    pieces = vocabulary.digest if vocabulary and files.is_text else None
     ranks.require_same(pieces, "word pieces")
 
     use_xla = not own["skip-xla"] and not own["eager"]
-    network = Albert(config, starting_weights(run, config, published), ranks.dtype)
+    network = Albert(config, starting_weights(run, config, published, start), ranks.dtype)
     kind = Lamb if own["optimizer"] == "lamb" else Adam
     recipe = Recipe(
         identity={
             **dataclasses.asdict(config),
-            "vocabulary": pieces,
-            tokenization.KEY: version,
+            DIGEST_KEY: pieces,
+            VERSION_KEY: inherited.version,
             "optimizer": kind.__name__,
         },
         choices={name: own[name] for name in run.model.result_options},

@@ -37,7 +37,7 @@ def learn_pieces(files: Sequence[Path], size: int) -> bytes:
 
 
 def learn_pieces_of_version_1(files: Sequence[Path], size: int) -> bytes:
-    """A checkpoint does not hold its vocabulary, so this must give the very same one again."""
+    """Those checkpoints do not hold their vocabulary, so this must give the very same again."""
     sentences = _sample(files, lambda file: split_documents(read_lines(file)))
     return _train(sentences, size, "nmt_nfkc_cf", files[0])
 

@@ -10,6 +10,7 @@ from trainshed.contract.errors import JobError
 from trainshed.contract.layout import DEFAULT_ROOT, Layout
 
 from ..shared.channels import list_names, unpack, visible_entries, walk
+from ..shared.manifests import checkpoints_in
 from ..shared.run import Run
 from ..shared.splits import names_split
 
@@ -25,6 +26,16 @@ class Files:
     train: list[Path]
     validation: list[Path]
     tokenizer: Path | None
+
+
+@dataclass(frozen=True)
+class Start:
+    """What `checkpoint_name` names."""
+
+    folder: Path
+    """A checkpoint's or a model's."""
+    is_fixed: bool
+    """In the job's own folder, the newest checkpoint is another after every save."""
 
 
 def data_root(run: Run) -> Path:
@@ -54,18 +65,30 @@ def place_outputs(run: Run) -> None:
         run.say(f"The job has no checkpoint folder, so it uses {run.checkpoint_folder}.")
 
 
-def find_checkpoint(run: Run) -> Path | None:
+def find_start(run: Run) -> Start | None:
     if not (name := run.options.own["checkpoint-name"]):
         return None
     on_fsx = data_root(run) / "checkpoints" / "albert"
     folders = (run.checkpoint_folder, on_fsx, data_root(run), *run.channels.values())
     for folder in folders:
         if (folder / name).is_dir():
-            return Path(folder / name)
+            is_fixed = (folder / name).resolve() != run.checkpoint_folder.resolve()
+            return Start(_folder_with_weights(run, folder / name), is_fixed)
     raise JobError(
         f"Hyperparameter 'checkpoint_name': there is no folder {name} in "
         f"{', '.join(dict.fromkeys(map(str, folders)))}."
     )
+
+
+def _folder_with_weights(run: Run, folder: Path) -> Path:
+    """A run's folder stands for its newest whole checkpoint."""
+    if any(folder.glob("*.safetensors")):
+        return folder
+    for checkpoint in checkpoints_in(folder):
+        if not checkpoint.flaw:
+            return checkpoint.folder
+        run.warn(f"Not starting from {checkpoint.folder}: {checkpoint.flaw.detail}.")
+    raise JobError(f"Hyperparameter 'checkpoint_name': {folder} has no model or whole checkpoint.")
 
 
 def find_files(

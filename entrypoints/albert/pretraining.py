@@ -1,7 +1,6 @@
 """The two losses, their evaluation and the export, as the training loop sees them."""
 
 import os
-import shutil
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -91,8 +90,11 @@ class Pretraining:
         (folder / MODEL_FILE).write_bytes(safetensors.numpy.save(arrays, {"format": "pt"}))
         self._network.config.write(folder)
         if self._vocabulary:
-            for file in self._vocabulary.folder.iterdir():
-                shutil.copyfile(file, folder / file.name)
+            self._vocabulary.copy_to(folder)
+
+    def describe_weights(self, folder: Path) -> None:
+        if self._vocabulary:
+            self._vocabulary.copy_to(folder)
 
     def _sums(self, batch: Batch) -> dict[str, Any]:
         weights = batch["masked_lm_weights"] * batch["present"][:, None]

@@ -10,12 +10,11 @@ from trainshed.contract.errors import JobError
 from ..shared.horovod.loop import WEIGHTS
 from ..shared.hub import SMALL_FILES, download
 from ..shared.hugging_face.sources import MODEL_ADVICE, MODEL_SEARCH
-from ..shared.manifests import checkpoints_in
 from ..shared.recipes import STARTING_WEIGHTS, digest_of_files
 from ..shared.run import Run
 from .config import Config
 from .network import initial_weights
-from .places import find_checkpoint
+from .places import Start
 
 MODEL_FILE = "model.safetensors"
 
@@ -37,7 +36,9 @@ def published_folder(run: Run) -> Path | None:
     return download(run, f"albert/albert-{size}-v2", (*SMALL_FILES, MODEL_FILE), MODEL_ADVICE)
 
 
-def starting_weights(run: Run, config: Config, published: Path | None) -> dict[str, "np.ndarray"]:
+def starting_weights(
+    run: Run, config: Config, published: Path | None, start: Start | None
+) -> dict[str, "np.ndarray"]:
     """Only rank 0's count: the loop copies them to the others."""
     weights = initial_weights(config, run.options.own["seed"])
     if not run.is_main:
@@ -46,27 +47,16 @@ def starting_weights(run: Run, config: Config, published: Path | None) -> dict[s
         file = published / MODEL_FILE
         weights = with_stored(run, weights, file, run.options.own["load-from"] != "huggingface")
         run.inputs[STARTING_WEIGHTS] = digest_of_files([file])
-    elif folder := find_checkpoint(run):
-        file = _weights_in(run, folder)
+    elif start:
+        file = start.folder / WEIGHTS
+        if not file.exists():
+            file = start.folder / MODEL_FILE
         weights = with_stored(run, weights, file, takes_heads=True)
-        # In the job's own folder, the newest checkpoint is another after every save.
-        if folder.resolve() != run.checkpoint_folder.resolve():
+        if start.is_fixed:
             run.inputs[STARTING_WEIGHTS] = digest_of_files([file])
     else:
         run.inputs[STARTING_WEIGHTS] = digest_of_files([])
     return weights
-
-
-def _weights_in(run: Run, folder: Path) -> Path:
-    """A checkpoint's or a model's. A run's folder stands for its newest whole checkpoint."""
-    for name in (WEIGHTS, MODEL_FILE):
-        if (folder / name).exists():
-            return folder / name
-    for checkpoint in checkpoints_in(folder):
-        if not checkpoint.flaw:
-            return checkpoint.folder / WEIGHTS
-        run.warn(f"Not starting from {checkpoint.folder}: {checkpoint.flaw.detail}.")
-    raise JobError(f"Hyperparameter 'checkpoint_name': {folder} has no model or whole checkpoint.")
 
 
 def with_stored(

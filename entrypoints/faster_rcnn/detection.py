@@ -70,3 +70,6 @@ class Detection:
 
     def export(self, folder: Path) -> None:
         self._detector.save(folder)
+
+    def describe_weights(self, folder: Path) -> None:
+        """The manifest has the categories."""

@@ -36,6 +36,9 @@ class Task(Protocol):
 
     def export(self, folder: Path) -> None: ...
 
+    def describe_weights(self, folder: Path) -> None:
+        """Adds to a checkpoint what its weights would mean nothing without."""
+
 
 @dataclass(frozen=True)
 class Schedule:
@@ -157,6 +160,7 @@ class Loop:
         for file, variables in self._files.items():
             arrays = {name: each.numpy() for name, each in variables.items()}
             (folder / file).write_bytes(safetensors.numpy.save(arrays))
+        self._task.describe_weights(folder)
         (folder / _POSITION).write_text(json.dumps(asdict(self._position)))
         self.metrics.copy_history(folder)
 

@@ -132,6 +132,7 @@ def test_docker_stop_resumes_to_exactly_the_unbroken_result(network, tmp_path):
     with on_new_hosts(trees):
         assert network.run(*trees, mounts=TEXT, root=True) == [0, 0]
     assert "Resuming from" in network.last[0].log
+    assert any(trees[0].checkpoints.glob("*-step-160/tokenizer.json"))
 
     unbroken = Tree(tmp_path / "unbroken").write(
         sent | {"trainshed_processes_per_host": 2}, channels=TRAINING
