@@ -1,3 +1,1 @@
 """The `trainshed` command. The dispatcher never imports this package."""
-
-MAX_HOSTS = 250

@@ -8,9 +8,9 @@ from typing import Any
 import click
 
 from ...contract.secrets import Masker
-from .. import MAX_HOSTS
 from ..jobfile.job_file import JobFile, read_job_file
 from ..jobfile.overrides import channel_folder, from_text, from_value
+from ..jobfile.schema import MAX_HOSTS
 
 _USERS_FIELDS = (
     *("HyperParameters", "Environment", "Tags", "ContainerEntrypoint", "ContainerArguments"),

@@ -8,8 +8,8 @@ from typing import Any
 import botocore.session
 
 from ...contract.errors import suggest
+from ..jobfile.document import Keys
 from ..jobfile.job_file import JobFile
-from ..jobfile.yaml_nodes import Keys
 from .request import Request
 
 Way = tuple[str | int, ...]

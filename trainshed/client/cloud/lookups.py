@@ -11,8 +11,8 @@ from ...contract.efa import SECURITY_GROUP_RULE
 from ...contract.hyperparameters import Hyperparameters
 from ...contract.settings import read_settings
 from ...supervise.code.s3 import split_uri
+from ..jobfile.document import Keys
 from ..jobfile.job_file import JobFile
-from ..jobfile.yaml_nodes import Keys
 from ..terminal import say
 from .aws import Aws, Denied, Missing, explained
 from .rules import (

@@ -8,11 +8,11 @@ from ...contract.errors import JobError
 from ...dispatch.catalog import built_in_models
 from ...dispatch.plan import Plan
 from ...supervise.code.s3 import split_uri
+from ..jobfile.document import Keys
 from ..jobfile.job_file import JobFile
 from ..jobfile.rehearsal import container_rehearsal
 from ..jobfile.replay import CODE_CHANNEL
 from ..jobfile.schema import DAY
-from ..jobfile.yaml_nodes import Keys
 from ..script_metrics import USUAL_DEFINITIONS
 from ..terminal import say
 from .s3 import is_directory_bucket

@@ -3,10 +3,9 @@
 from pathlib import Path
 from typing import NamedTuple
 
-import yaml
-
 from ...contract.errors import JobError
-from .yaml_nodes import Keys, Reader, is_null, node_of, typed_node
+from .document import NOT_A_MAPPING, Document, Keys, Place, is_null, typed_value
+from .schema import JobSpec, long_channel
 
 _FLAT_SECTIONS = (
     *(("hyperparameters",), ("settings",), ("environment",)),
@@ -18,18 +17,20 @@ _MAX_KEYS = 32
 
 class Override(NamedTuple):
     keys: Keys
-    value: yaml.Node
+    value: object
+    place: Place
 
 
 def from_text(assignment: str) -> Override:
     key, has_value, text = assignment.partition("=")
     if not (key and has_value):
         raise JobError("--set: expected KEY=VALUE, such as hyperparameters.lr=1e-4.")
-    return Override(_split(key), typed_node(text, f"--set {key}"))
+    place = Place(f"--set {key}")
+    return Override(_split(key), typed_value(text, place), place)
 
 
 def from_value(key: str, value: object, place: str) -> Override:
-    return Override(_split(key), node_of(value, place))
+    return Override(_split(key), value, Place(place))
 
 
 def channel_folder(assignment: str) -> Override:
@@ -37,32 +38,32 @@ def channel_folder(assignment: str) -> Override:
     name, _, folder = assignment.partition("=")
     if not (name and folder):
         raise JobError(f"--channel: expected NAME=PATH, but got {assignment!r}.")
-    path, place = Path(folder).expanduser().absolute(), f"--channel {name}"
-    return Override(("channels", name, "local"), node_of(path, place))
+    path = Path(folder).expanduser().absolute()
+    return Override(("channels", name, "local"), path, Place(f"--channel {name}"))
 
 
-def long_channel(node: yaml.Node) -> yaml.Node:
-    """A channel that is only a folder or a URI, as the mapping that this stands for."""
-    if not isinstance(node, yaml.ScalarNode):
-        return node
-    key = yaml.ScalarNode("", "s3" if "://" in node.value else "local", node.start_mark)
-    return yaml.MappingNode("", [(key, node)], node.start_mark)
-
-
-def apply(override: Override, root: yaml.Node, reader: Reader, top_keys: Keys) -> yaml.Node:
-    keys, sections = override.keys, reader.mapping(root)
+def apply(override: Override, document: Document) -> None:
+    keys, parent = override.keys, document.root
     # Only for one that the file has: otherwise a mistyped key would become a hyperparameter.
-    if keys[0] not in top_keys and ".".join(keys) in reader.mapping(
-        sections.get("hyperparameters")
-    ):
-        keys = ("hyperparameters", ".".join(keys))
-    is_of_channel = keys[0] == "channels" and keys[1:]
-    if is_of_channel and (channel := reader.mapping(sections.get("channels")).get(keys[1])):
-        if keys[2:]:
-            root = reader.with_value(root, keys[:2], long_channel(channel))
-        elif is_null(override.value):
-            return reader.with_value(root, keys[:1], reader.without(sections["channels"], keys[1]))
-    return reader.with_value(root, keys, override.value)
+    as_hyperparameter = ("hyperparameters", ".".join(keys))
+    if keys[0] not in JobSpec.model_fields and as_hyperparameter in document.places:
+        keys = as_hyperparameter
+    for depth, key in enumerate(keys[:-1], start=1):
+        document.places.setdefault(keys[:depth], override.place)
+        child = parent.get(key, {})
+        if keys[0] == "channels" and depth == 2:
+            child = long_channel(child)
+        if is_null(child):
+            child = {}
+        if not isinstance(child, dict):
+            raise document.places.error(keys[:depth], NOT_A_MAPPING)
+        parent[key] = child
+        parent = child
+    value = document.add(keys, override.value, override.place)
+    if keys[:-1] == ("channels",) and is_null(value) and keys[-1] in parent:
+        del parent[keys[-1]], document.places[keys]
+    else:
+        parent[keys[-1]] = value
 
 
 def _split(key: str) -> Keys:

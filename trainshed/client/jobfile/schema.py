@@ -1,37 +1,57 @@
-"""The job file's nested mappings: a channel, a git source and the `sagemaker` section."""
+"""Every key of a job file. `JobSpec.model_json_schema()` describes the same to an editor.
 
+Values arrive as text. A parser's ValueError says what it expected, and a `_Refusal` all its words.
+"""
+
+import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
-from pydantic_core import PydanticCustomError
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    ValidationError,
+    ValidationInfo,
+    model_validator,
+)
 
+from ...contract.errors import suggest
+from ...contract.hyperparameters import fits_in_argument
 from ...contract.values import boolean, names, one_of, whole_number
-from .. import MAX_HOSTS
-from .yaml_nodes import Keys, Places, unknown_key
+from ...dispatch.distribution import DISTRIBUTION_KEYS
+from .document import NOT_A_MAPPING, Document, Keys, Unquoted, Value, is_null
 
-S = TypeVar("S", bound="Section")
-
+MAX_HOSTS = 250
 DAY = 86_400
+_MAX_TABLE_KEYS = 1000
 _SECONDS_IN = {"s": 1, "m": 60, "h": 3600, "d": DAY}
 _EXPECTED = {"string_type": "a single value", "tuple_type": "a list", "path_type": "a folder"}
+_JSON_LITERAL = re.compile(r"true|false|null|-?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d+)?")
 
 
-def _parsed_by(parse: Callable[[str], Any]) -> BeforeValidator:
-    def validate(value: Any) -> Any:
+class _Refusal(ValueError):
+    def __init__(self, problem: str, *keys: str) -> None:
+        """`keys` lead from the value that is being validated to the one at fault."""
+        super().__init__(problem)
+        self.keys = keys
+
+
+def _parsed_by(parse: Callable[[str], Any], written_as: Any = str) -> BeforeValidator:
+    def validate(value: Value) -> Any:
         if not isinstance(value, str):
             raise ValueError("a single value")
-        return parse(value)
+        return parse(str(value))
 
-    return BeforeValidator(validate)
+    return BeforeValidator(validate, json_schema_input_type=written_as)
 
 
-def _spelled(*choices: str) -> BeforeValidator:
-    """Takes any letter case, and gives the API's."""
+def _one_of(*choices: str) -> BeforeValidator:
+    """Takes any letter case, and gives the choice's own."""
     spellings = {choice.lower(): choice for choice in choices}
-    return _parsed_by(lambda text: spellings[one_of(*spellings)(text)])
+    return _parsed_by(lambda text: spellings[one_of(*spellings)(text)], Literal[choices])
 
 
 def _seconds(text: str) -> int:
@@ -69,16 +89,103 @@ def _metric_regex(text: str) -> str:
     raise ValueError("a regular expression with a (group) around the number")
 
 
-Switch = Annotated[bool, _parsed_by(boolean)]
-Seconds = Annotated[int, _parsed_by(_seconds)]
+def _job_name(text: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9]([A-Za-z0-9-]{0,61}[A-Za-z0-9])?", text):
+        raise ValueError("up to 63 letters, digits and inner hyphens, as SageMaker does")
+    return text
+
+
+def _names(value: Value) -> Any:
+    return names(value) if isinstance(value, str) else value
+
+
+def _hyperparameter(value: Value) -> str:
+    """A single value's own text, or else JSON."""
+    return value if isinstance(value, str) and not is_null(value) else _json(value)
+
+
+def _json(value: Value) -> str:
+    if isinstance(value, list):
+        return "[" + ", ".join(map(_json, value)) + "]"
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{json.dumps(k)}: {_json(v)}" for k, v in value.items()) + "}"
+    if is_null(value):
+        return "null"
+    is_literal = isinstance(value, Unquoted) and _JSON_LITERAL.fullmatch(value)
+    return value if is_literal else json.dumps(value)
+
+
+def _single(value: Value, info: ValidationInfo) -> str:
+    if not isinstance(value, str) or not value or is_null(value):
+        raise _Refusal(f"{info.field_name} needs a single value.")
+    return value
+
+
+def _table(value: Value, info: ValidationInfo) -> dict[str, Value]:
+    """A mapping whose keys are the user's. Its refusals quote no value, since it may be secret."""
+    if is_null(value):
+        return {}
+    if not isinstance(value, dict):
+        raise _Refusal(NOT_A_MAPPING)
+    if len(value) > _MAX_TABLE_KEYS:
+        limit = f"the limit is {_MAX_TABLE_KEYS:,}"
+        raise _Refusal(f"{info.field_name} has {len(value):,} keys, and {limit}.")
+    return value
+
+
+def _variables(table: dict[str, Value]) -> dict[str, Value]:
+    for name, value in table.items():
+        is_name = re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name)
+        if not (is_name and isinstance(value, str) and fits_in_argument(value)):
+            shown = re.sub("([=:]).+", r"\1...", name)  # NAME=VALUE may have been meant.
+            raise _Refusal(f"{shown!r} must be a variable's name, with a single value.", name)
+    return table
+
+
+def _without_nulls(value: Value) -> Value:
+    """A key without a value has its default."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if not is_null(item)}
+    return {} if is_null(value) else value
+
+
+def long_channel(value: Value) -> Value:
+    """A channel that is only a folder or a URI, as the mapping that this stands for."""
+    if isinstance(value, str):
+        return {"s3" if "://" in value else "local": value}
+    return value
+
+
+def _channel(value: Value) -> Value:
+    return _without_nulls(long_channel(value))
+
+
+def _source(value: Value, info: ValidationInfo) -> "str | GitSource":
+    if isinstance(value, dict):
+        return GitSource.model_validate(_without_nulls(value))
+    text = _single(value, info)
+    if text.startswith("s3://"):
+        return s3_uri(text)
+    if "://" in text:
+        raise ValueError("a folder, an s3:// URI or {git: URL, ref: REF}")
+    return text
+
+
+# Of two such validators, the later one runs first.
+_SINGLE, _TABLE = BeforeValidator(_single), BeforeValidator(_table)
+Switch = Annotated[bool, _parsed_by(boolean, bool)]
+Seconds = Annotated[int, _parsed_by(_seconds, float | str)]
+Hosts = Annotated[int, _parsed_by(whole_number(1, MAX_HOSTS), int)]
 S3Uri = Annotated[str, _parsed_by(s3_uri)]
-SwitchOrUri = Annotated[bool | str, _parsed_by(_switch_or_uri)]
+SwitchOrUri = Annotated[bool | str, _parsed_by(_switch_or_uri, bool | str)]
 MountPath = Annotated[str, _parsed_by(_absolute)]
-Names = Annotated[tuple[str, ...], BeforeValidator(lambda v: names(v) if isinstance(v, str) else v)]
+Names = Annotated[tuple[str, ...], BeforeValidator(_names, json_schema_input_type=list[str] | str)]
+Scalar = Annotated[str, _parsed_by(str, str | float | bool)]
+Hyperparameter = Annotated[str, BeforeValidator(_hyperparameter, json_schema_input_type=Any)]
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(frozen=True)
+    model_config = ConfigDict(frozen=True, extra="forbid")
 
     @model_validator(mode="before")
     @classmethod
@@ -86,8 +193,8 @@ class Section(BaseModel):
         known = list(cls.model_fields)
         for key in given if isinstance(given, dict) else ():
             if key not in known:
-                context = {"key": key, "problem": unknown_key(key, known)}
-                raise PydanticCustomError("unknown_key", "unknown key", context)
+                problem = f"{key!r} is not a key here.{suggest(key, known)}"
+                raise _Refusal(f"{problem}\nThe keys are: {', '.join(known)}.", key)
         return given
 
 
@@ -98,16 +205,16 @@ class ChannelSource(Section):
     fsx: MountPath | None = None
     efs: MountPath | None = None
     id: str | None = None
-    access: Annotated[str, _spelled("ro", "rw")] = "ro"
-    mode: Annotated[str, _spelled("File", "FastFile", "Pipe")] = "File"
+    access: Annotated[str, _one_of("ro", "rw")] = "ro"
+    mode: Annotated[str, _one_of("File", "FastFile", "Pipe")] = "File"
     sharded: Switch = False
-    s3_type: Annotated[str, _spelled("S3Prefix", "ManifestFile", "AugmentedManifestFile")] = (
+    s3_type: Annotated[str, _one_of("S3Prefix", "ManifestFile", "AugmentedManifestFile")] = (
         "S3Prefix"
     )
     attributes: Names = ()
     content_type: str | None = None
-    compression: Annotated[str, _spelled("None", "Gzip")] = "None"
-    record_wrapper: Annotated[str, _spelled("None", "RecordIO")] = "None"
+    compression: Annotated[str, _one_of("None", "Gzip")] = "None"
+    record_wrapper: Annotated[str, _one_of("None", "RecordIO")] = "None"
     groups: Names = ()
 
     @property
@@ -132,7 +239,8 @@ class ChannelSource(Section):
         given = self.model_dump(exclude_defaults=True)
         is_augmented = self.s3_type == "AugmentedManifestFile"
         if len(remote) > 1 or not (remote or self.local):
-            return remote[-1] if remote else "", "give one of s3, fsx and efs, or a local folder."
+            key = remote[-1] if remote else "local"
+            return key, "give one of s3, fsx and efs, or a local folder."
         for keys, applies, where in (
             (("id", "access"), self.file_system_path, "fsx and efs"),
             (("mode", "sharded", "groups"), not self.file_system_path, "data that comes from S3"),
@@ -157,7 +265,7 @@ class GitSource(Section):
 
 class InstanceGroup(Section):
     instance_type: str
-    hosts: Annotated[int, _parsed_by(whole_number(1, MAX_HOSTS))] = 1
+    hosts: Hosts = 1
 
 
 class SageMakerOptions(Section):
@@ -170,7 +278,7 @@ class SageMakerOptions(Section):
     image: str | None = None
     region: str | None = None
     output: S3Uri | None = None
-    volume_gb: Annotated[int, _parsed_by(whole_number(1))] = 30
+    volume_gb: Annotated[int, _parsed_by(whole_number(1), int)] = 30
     max_run: Seconds = DAY
     max_pending: Seconds | None = None
     spot: Switch = False
@@ -178,26 +286,83 @@ class SageMakerOptions(Section):
     checkpoints: SwitchOrUri = True
     tensorboard: SwitchOrUri = False
     keep_alive: Seconds = 0
-    retries: Annotated[int, _parsed_by(whole_number(0))] = 0
+    retries: Annotated[int, _parsed_by(whole_number(0), int)] = 0
     subnets: Names | None = None
     security_groups: Names | None = None
     network_isolation: Switch = False
     encrypt_traffic: Switch = False
     kms_key: str | None = None
     volume_kms_key: str | None = None
-    tags: dict[str, str] = {}
+    tags: dict[str, Scalar] = {}
     metrics: dict[str, Annotated[str, _parsed_by(_metric_regex)]] = {}
 
 
-def validated(section: type[S], texts: Any, at: Keys, places: Places) -> S:
+Channel = Annotated[
+    ChannelSource, BeforeValidator(_channel, json_schema_input_type=ChannelSource | str)
+]
+
+
+class JobSpec(Section):
+    """A job as it is written. docs/job-files.md describes each key."""
+
+    name: Annotated[str | None, _parsed_by(_job_name), _SINGLE] = None
+    image: Annotated[str, _SINGLE] = "trainshed:cpu"
+    model: Annotated[str | None, _SINGLE] = None
+    script: Annotated[str | None, _SINGLE] = None
+    source: Annotated[str | GitSource | None, BeforeValidator(_source)] = None
+    hosts: Annotated[Hosts, _SINGLE] = 1
+    distribution: Annotated[str, _one_of("none", *DISTRIBUTION_KEYS), _SINGLE] = "none"
+    hyperparameters: Annotated[dict[str, Hyperparameter], _TABLE] = {}
+    channels: Annotated[dict[str, Channel], _TABLE] = {}
+    settings: Annotated[dict[str, Hyperparameter], _TABLE] = {}
+    environment: Annotated[dict[str, Scalar], BeforeValidator(_variables), _TABLE] = {}
+    sagemaker: Annotated[SageMakerOptions, BeforeValidator(_without_nulls)] = SageMakerOptions()
+
+    @property
+    def hosts_in_groups(self) -> int:
+        return sum(group.hosts for group in self.sagemaker.instance_groups.values())
+
+    @model_validator(mode="after")
+    def _refuse_conflicts(self) -> "JobSpec":
+        given, in_groups = self.model_fields_set, self.hosts_in_groups
+        if self.model and self.script:
+            raise _Refusal("give either a model or a script, not both.", "script")
+        for key in ("source", "distribution"):
+            if key in given and not self.script:
+                raise _Refusal(f"{key} applies only to a script.", key)
+        if in_groups and "hosts" in given and self.hosts != in_groups:
+            problem = f"the instance groups have {in_groups} hosts. Change a group's own hosts."
+            raise _Refusal(problem, "hosts")
+        if in_groups > MAX_HOSTS:
+            problem = f"{in_groups} hosts are more than the limit of {MAX_HOSTS}."
+            raise _Refusal(problem, "sagemaker", "instance_groups")
+        self._check_groups(self.sagemaker.training_groups, "sagemaker", "training_groups")
+        for name, channel in self.channels.items():
+            if conflict := channel.conflict():
+                key, why = conflict
+                raise _Refusal(f"{name}: {why}", "channels", name, key)
+            self._check_groups(channel.groups, "channels", name, "groups")
+        return self
+
+    def _check_groups(self, groups: Sequence[str], *keys: str) -> None:
+        known = self.sagemaker.instance_groups
+        for name in groups:
+            if name not in known:
+                problem = f"sagemaker.instance_groups has no group {name!r}."
+                raise _Refusal(problem + suggest(name, known), *keys)
+
+
+def validate(document: Document) -> JobSpec:
     try:
-        return section.model_validate(texts)
+        return JobSpec.model_validate(document.root)
     except ValidationError as invalid:
         error = invalid.errors()[0]
-    keys, context = (*at, *map(str, error["loc"])), error.get("ctx", {})
-    if error["type"] == "unknown_key":
-        raise places.error((*keys, context["key"]), context["problem"])
+    keys: Keys = tuple(key for key in error["loc"] if isinstance(key, str))
+    cause = error.get("ctx", {}).get("error")
+    if isinstance(cause, _Refusal):
+        raise document.places.error(keys + cause.keys, str(cause))
     if error["type"] == "missing":
-        raise places.error(keys, f"{keys[-2]} needs the key {keys[-1]}.")
-    expected = context.get("error") or _EXPECTED.get(error["type"], "keys with values")
-    raise places.error(keys, f"{keys[-1]}: expected {expected}, but got {error['input']!r}.")
+        raise document.places.error(keys, f"{keys[-2]} needs the key {keys[-1]}.")
+    expected = cause or _EXPECTED.get(error["type"], "keys with values")
+    problem = f"{keys[-1]}: expected {expected}, but got {error['input']!r}."
+    raise document.places.error(keys, problem)
