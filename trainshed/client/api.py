@@ -1,13 +1,15 @@
-"""The functions that `trainshed` exports. docs/python.md describes them."""
+"""The functions that `trainshed` exports, which docs/python.md describes, and `find_job`."""
 
+import os
 from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal
 
 from .cloud.aws import Aws
-from .cloud.job import SageMakerJob
-from .cloud.submit import dry_run, submit_job
+from .cloud.job import NAME_OR_ARN, SageMakerJob
+from .cloud.submit import offline_request, submit_job
+from .handle import JobHandle
 from .jobfile.job_file import JobFile, read_job_file
 from .jobfile.overrides import from_value
 from .local.engine import choose_engine
@@ -40,12 +42,21 @@ def submit(job: Job, overrides: Overrides = None, *, lookups: bool = True) -> Sa
 
 def request(job: Job, overrides: Overrides = None) -> dict[str, Any]:
     """What `submit` would send, secrets included. It needs no credentials and no network."""
-    return dry_run(_read(job, overrides))
+    return offline_request(_read(job, overrides))
 
 
 def attach(name: str, region: str | None = None) -> SageMakerJob:
     """The job with this name or ARN, whatever created it."""
     return SageMakerJob.named(name, region)
+
+
+def find_job(text: str, region: str | None = None) -> JobHandle:
+    """From a run's folder, or a SageMaker job's name or ARN. Other folders hide no job's name."""
+    if NAME_OR_ARN.fullmatch(text):
+        is_local = os.path.isfile(os.path.join(text, "run.json"))
+    else:
+        is_local = os.path.isdir(text) or ("/" in text and not text.startswith("arn:"))
+    return LocalRun(text) if is_local else attach(text, region)
 
 
 def _read(job: Job, overrides: Overrides) -> JobFile:

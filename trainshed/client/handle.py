@@ -1,8 +1,16 @@
-"""What a local run and a SageMaker job both say of themselves."""
+"""A job that has been started, on this machine or on SageMaker, as every command sees it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from os import PathLike
+from pathlib import Path
+from typing import IO, Any, NamedTuple, Protocol
+
+from ..contract.errors import JobError
+from ..contract.record import Event
+
+FileReader = Callable[[str, int, IO[bytes]], None]
+"""Takes a file's name, its size and its content."""
 
 
 @dataclass(frozen=True)
@@ -27,3 +35,65 @@ class Status:
 class LogLine(NamedTuple):
     host: str
     text: str
+
+
+@dataclass(frozen=True)
+class Details:
+    """All that one look at a job tells. Its secrets are masked."""
+
+    status: Status
+    description: Mapping[str, Any]
+    """DescribeTrainingJob's answer, or the content of run.json."""
+    metric_regexes: Mapping[str, str]
+    advice: Sequence[str]
+    """What to do next, in sentences."""
+    hardware: Mapping[str, str] = field(default_factory=dict)
+    """The instances and the image, under headings for people."""
+    phases: Sequence[Event] = ()
+    """SageMaker's own, around the hosts' events."""
+
+
+class Unavailable(JobError):
+    """A part of what the job left cannot be had, though the rest may."""
+
+
+class JobHandle(Protocol):
+    name: str
+    is_billed: bool
+
+    def details(self) -> Details: ...
+
+    def watch(self, follow: bool) -> Iterator[LogLine | Details]:
+        """The log's lines, and before each round of them the job's details."""
+
+    def wait(self) -> Status:
+        """Until the job has ended."""
+
+    def stop(self) -> bool:
+        """Whether there was anything to stop. The job then has time to save its work."""
+
+    def read_output(self, is_wanted: Callable[[str], bool], read: FileReader) -> None:
+        """Gives `read` the wanted files of output/data. It may raise Unavailable."""
+
+    def extract_model(self, folder: str | PathLike[str]) -> Path: ...
+
+    def report(self, path: str | PathLike[str]) -> Path: ...
+
+    def command(self, verb: str) -> str:
+        """The command line that does this to the job."""
+
+    def status(self) -> Status:
+        return self.details().status
+
+    def logs(self, follow: bool = False) -> Iterator[LogLine]:
+        """All hosts' lines so far or, with `follow`, until the job has ended."""
+        return (each for each in self.watch(follow) if isinstance(each, LogLine))
+
+
+def read_folder(folder: Path, is_wanted: Callable[[str], bool], read: FileReader) -> None:
+    """A job's link must not bring in this machine's files, so none is followed out of `folder`."""
+    for path in sorted(folder.rglob("*")):
+        name = path.relative_to(folder).as_posix()
+        if is_wanted(name) and path.is_file() and path.resolve().is_relative_to(folder):
+            with path.open("rb") as content:
+                read(name, path.stat().st_size, content)

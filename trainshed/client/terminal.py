@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import TextIO
 
+from .handle import Status
 from .script_metrics import COLOUR, LogReader, Progress
 
 # A job's output must not be able to retitle the window, move the cursor or fill the clipboard.
@@ -69,6 +70,18 @@ def _write(stream: TextIO, text: bytes) -> None:
 def clock_time(seconds: float) -> str:
     minutes, seconds = divmod(round(seconds), 60)
     return f"{minutes // 60}:{minutes % 60:02d}:{seconds:02d}"
+
+
+def billable_time(status: Status) -> str:
+    seconds = status.billable_seconds
+    if seconds is None:
+        return ""
+    text = clock_time(seconds)
+    if status.hosts > 1:
+        text += f" on each of {status.hosts} hosts, {clock_time(seconds * status.hosts)} in all"
+    if status.training_seconds and seconds < status.training_seconds:
+        text += f"; spot saved {1 - seconds / status.training_seconds:.0%}"
+    return text
 
 
 def _status_line(progress: Progress) -> bytes:

@@ -10,8 +10,8 @@ import pytest
 
 from support.processes import BIN, PATIENCE, Logged
 from trainshed import JobError, SageMakerJob
+from trainshed.client.cli.watching import show_logs
 from trainshed.client.cloud.streams import GROUP
-from trainshed.client.cloud.watching import show_logs
 
 THEN = datetime.datetime(2026, 1, 2, tzinfo=datetime.timezone.utc)
 SECRET = "hf_abcdefgh"

@@ -6,8 +6,9 @@ import pytest
 
 import trainshed
 from trainshed import JobError
-from trainshed.client.cloud.job import SageMakerJob, status_of
-from trainshed.client.cloud.watching import summary
+from trainshed.client.cli.watching import summary
+from trainshed.client.cloud.description import details_of
+from trainshed.client.cloud.job import SageMakerJob
 from trainshed.client.jobfile.job_file import read_job_file
 
 PREFERENCES = [
@@ -43,8 +44,11 @@ def described(**more):
 )
 def test_a_job_with_preferences_has_the_hosts_that_were_chosen(resources, hosts):
     job = described(ResourceConfig=resources)
-    assert status_of(job).hosts == read_job_file(job).hosts == hosts
-    assert f"Billable time: 0:01:00 on each of {hosts} hosts, 0:0{hosts}:00 in all" in summary(job)
+    details = details_of(job)
+    assert details.status.hosts == read_job_file(job).hosts == hosts
+    assert f"Billable time: 0:01:00 on each of {hosts} hosts, 0:0{hosts}:00 in all" in summary(
+        details
+    )
 
 
 def test_remote_debuggings_streams_are_no_hosts(scripted):

@@ -22,9 +22,9 @@ COMMANDS = {
     "run": Listed("run", "Run a job on this machine."),
     "plan": Listed("plan", "Print what each host would run."),
     "submit": Listed("submit", "Send a job to SageMaker, and follow it."),
-    "status": Listed("jobs", "Print a SageMaker job's state."),
-    "logs": Listed("jobs", "Print a SageMaker job's logs."),
-    "stop": Listed("jobs", "Stop a SageMaker job."),
+    "status": Listed("jobs", "Print the state of a run or a job."),
+    "logs": Listed("jobs", "Print the logs of a run or a job."),
+    "stop": Listed("jobs", "Stop a run or a job."),
     "report": Listed("jobs", "Write a page about a run or a job."),
 }
 

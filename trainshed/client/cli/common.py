@@ -7,15 +7,10 @@ from typing import Any
 
 import click
 
-from ...contract.secrets import Masker
 from ..jobfile.job_file import JobFile, read_job_file
 from ..jobfile.overrides import channel_folder, from_text, from_value
 from ..jobfile.schema import MAX_HOSTS
 
-_USERS_FIELDS = (
-    *("HyperParameters", "Environment", "Tags", "ContainerEntrypoint", "ContainerArguments"),
-    *("FailureReason", "StatusMessage"),
-)
 job_argument = click.argument("job", type=click.Path(path_type=Path))
 hosts_option = click.option(
     "--hosts", type=click.IntRange(1, MAX_HOSTS), help="How many hosts, instead of the job file's."
@@ -38,14 +33,5 @@ def read_job(
     return read_job_file(job, [*map(from_text, changes), *map(channel_folder, channels), *given])
 
 
-def print_json(content: Any, secrets: Masker) -> None:
-    click.echo(json.dumps(_masked(content, secrets), indent=2, default=str))
-
-
-def _masked(part: Any, secrets: Masker, is_users_own: bool = False) -> Any:
-    """Only the user's own values are masked: a short secret may also be part of a name."""
-    if isinstance(part, dict):
-        return {k: _masked(v, secrets, is_users_own or k in _USERS_FIELDS) for k, v in part.items()}
-    if isinstance(part, list):
-        return [_masked(item, secrets, is_users_own) for item in part]
-    return secrets.text(part) if is_users_own and isinstance(part, str) else part
+def print_json(content: Any) -> None:
+    click.echo(json.dumps(content, indent=2, default=str))

@@ -6,11 +6,12 @@ from pathlib import Path
 
 import click
 
-from ..cloud import submit as submitting
 from ..cloud.aws import Aws
-from ..cloud.watching import show_logs
+from ..cloud.description import masked
+from ..cloud.submit import offline_request, submit_job
 from ..terminal import say
 from .common import hosts_option, job_argument, print_json, read_job, region_option, set_option
+from .watching import show_logs
 
 
 @click.command()
@@ -38,9 +39,9 @@ def submit(
     """
     file = read_job(job, changes, {"hosts": hosts, "sagemaker.region": region})
     if dry_run:
-        print_json(submitting.dry_run(file), file.secrets)
+        print_json(masked(offline_request(file), file.secrets))
         return
-    submitted = submitting.submit_job(file, Aws(file.sagemaker.region), lookups=not no_lookups)
+    submitted = submit_job(file, Aws(file.sagemaker.region), lookups=not no_lookups)
     if not detach:
         sys.exit(show_logs(submitted, follow=True))
     click.echo(submitted.name)

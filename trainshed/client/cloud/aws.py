@@ -11,6 +11,7 @@ from botocore import exceptions as boto
 from botocore.config import Config
 
 from ...contract.errors import JobError
+from ..handle import Unavailable
 
 _CONFIG = Config(retries={"mode": "standard"}, connect_timeout=10, max_pool_connections=20)
 _SIGN_IN = (
@@ -35,7 +36,7 @@ _MISSING = {
 }
 
 
-class Denied(JobError):
+class Denied(Unavailable):
     """The caller lacks a permission, which the job's role may still have."""
 
 

@@ -1,6 +1,5 @@
 """`trainshed submit`: checks a job, uploads what is local, and creates the training job."""
 
-import contextlib
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
@@ -34,7 +33,7 @@ class _Checked(NamedTuple):
         return request
 
 
-def dry_run(file: JobFile) -> Request:
+def offline_request(file: JobFile) -> Request:
     """The request, with no credentials and no network. So code that is elsewhere stays unseen."""
     checked = _check(file, Aws(file.sagemaker.region), offline=True)
     if isinstance(file.source, Path):
@@ -46,9 +45,7 @@ def dry_run(file: JobFile) -> Request:
 def submit_job(file: JobFile, aws: Aws, *, lookups: bool = True) -> SageMakerJob:
     checked = _check(file, aws, offline=False)
     target, kms_key = checked.target, file.sagemaker.kms_key
-    with contextlib.ExitStack() as stack:
-        is_in_s3 = isinstance(file.source, str)
-        code = {} if is_in_s3 else stack.enter_context(gathered_code(file))[1]
+    with gathered_code(file) as (_, code):
         _weigh_source(file, code)
         data = _local_data(file)
         if lookups:

@@ -2,8 +2,9 @@
 
 import itertools
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from ...contract.channels import parse_channels
@@ -15,7 +16,6 @@ from ...contract.layout import Layout
 from ...contract.machine import Machine
 from ...contract.settings import read_settings
 from ...dispatch.plan import Plan, make_plan
-from ..source.files import Files
 from .job_file import JobFile
 from .schema import ChannelSource
 
@@ -45,7 +45,7 @@ class Rehearsal:
         group, channels = self.group_of(host), self.file.channels.items()
         return {name: each for name, each in channels if not each.groups or group in each.groups}
 
-    def share_of(self, host: str, channel: str, files: Files) -> Files:
+    def share_of(self, host: str, channel: str, files: Mapping[str, Path]) -> Mapping[str, Path]:
         if not self.file.channels[channel].sharded:
             return files
         readers = [each for each in self.hosts if channel in self.channels_of(each)]

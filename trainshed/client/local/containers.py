@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import docker
-from docker.errors import APIError, DockerException, ImageNotFound
+from docker.errors import APIError, DockerException
 from docker.types import DeviceRequest, Mount
 
 from ...contract.errors import JobError
@@ -70,10 +70,38 @@ class AgentContainer(Container):
             connection.shutdown(socket.SHUT_RDWR)
 
 
+class NoEngine(JobError):
+    def __init__(self, problem: str, cause: Exception) -> None:
+        super().__init__(f"{problem}: {cause}")
+        self.problem = problem
+
+
+def connect() -> docker.DockerClient:
+    try:
+        client = docker.from_env()
+        client.ping()
+    except (DockerException, OSError) as error:
+        problem = "No Docker engine answers"
+        if "Permission" in str(error):
+            problem = "This user may not use the Docker engine"
+        raise NoEngine(problem, error) from None
+    return client
+
+
+def find_image(client: docker.DockerClient, name: str) -> str:
+    """Its id, which stays the same if the name is given to another meanwhile."""
+    try:
+        return str(client.images.get(name).id)
+    except APIError:
+        raise JobError(
+            f"The image {name} is not on this machine. "
+            "Build it with ./build.sh, docker pull it, or name another with --set image=NAME."
+        ) from None
+
+
 class Containers:
     def __init__(self) -> None:
-        """Raises DockerException if no engine answers."""
-        self._client = docker.from_env()
+        self._client = connect()
         self._info = self._client.info()
         self._name = f"trainshed-{secrets.token_hex(4)}"
         self._network: Any = None
@@ -82,13 +110,7 @@ class Containers:
         self._data: DataMounts | None = None
 
     def rehearse(self, file: JobFile) -> Rehearsal:
-        try:
-            self._image = str(self._client.images.get(file.image).id)
-        except (ImageNotFound, APIError):
-            raise JobError(
-                f"The image {file.image} is not on this machine. "
-                "Build it with ./build.sh, docker pull it, or name another with --set image=NAME."
-            ) from None
+        self._image = find_image(self._client, file.image)
         return container_rehearsal(file, self._info["NCPU"], count_gpus(os.environ))
 
     def check_idle(self, folder: RunFolder) -> None:

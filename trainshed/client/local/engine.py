@@ -4,12 +4,13 @@ import sys
 from collections.abc import Iterator
 from typing import Protocol
 
-from ...contract.errors import JobError
 from ..jobfile.job_file import JobFile
 from ..jobfile.rehearsal import Rehearsal
 from ..terminal import say
 from .channel_folders import Lender
+from .containers import Containers, NoEngine
 from .folder import RunFolder
+from .processes import Processes
 from .syncing import RunningAgent
 
 
@@ -48,20 +49,13 @@ class Engine(Protocol):
 
 
 def choose_engine(name: str) -> Engine:
-    from docker.errors import DockerException
-
-    from .containers import Containers
-    from .processes import Processes
-
     if name == "processes":
         return Processes()
     try:
         return Containers()
-    except (DockerException, OSError) as error:
-        problem = "No Docker engine answers"
-        if "Permission" in str(error):
-            problem = "This user may not use the Docker engine"
+    except NoEngine as error:
         if name == "docker":
-            raise JobError(f"{problem}: {error}") from None
-    say(f"{problem}, so the hosts run as local processes, with {sys.executable} and not the image.")
-    return Processes()
+            raise
+        python = f"with {sys.executable} and not the image"
+        say(f"{error.problem}, so the hosts run as local processes, {python}.")
+        return Processes()

@@ -3,6 +3,8 @@
 import contextlib
 import fcntl
 import json
+import os
+import shlex
 import shutil
 import tarfile
 from collections.abc import Iterator, Sequence
@@ -19,6 +21,8 @@ from .sync_agent import Store, Version, versions_in
 
 FORMAT = 1
 _LOCK = ".lock"
+_COMMAND = ".command"
+"""The command alone locks it, where its hosts share the other. To write to it asks for a stop."""
 
 
 class RunFolder:
@@ -36,7 +40,15 @@ class RunFolder:
         self.lock: int | None = None
         """While a run has the folder, a descriptor. Whoever inherits it keeps other runs out."""
         self._marker = self.path / "run.json"
+        self._command = self.path / _COMMAND
         self._restored: dict[str, Version] = {}
+
+    @property
+    def how_to_resume(self) -> str:
+        return f"To resume, run the job again with --output {shlex.quote(str(self.path))}"
+
+    def log(self, host: str) -> Path:
+        return self.logs / f"{host}.log"
 
     def layout(self, host: str) -> Layout:
         return Layout(self.trees / host)
@@ -54,13 +66,41 @@ class RunFolder:
                 self.path.mkdir(parents=True, exist_ok=True)
                 lock = stack.enter_context((self.path / _LOCK).open("a"))
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                stack.callback(fcntl.flock, lock, fcntl.LOCK_UN)
+                fcntl.flock(stack.enter_context(self._command.open("w")), fcntl.LOCK_EX)
+                stack.callback(self._command.unlink, missing_ok=True)
             except BlockingIOError:
                 raise self.in_use("wait for its end.") from None
             except OSError as error:
                 raise self._unusable(error) from None
-            stack.callback(fcntl.flock, lock, fcntl.LOCK_UN)
             self.lock = lock.fileno()
             yield
+
+    def has_command(self) -> bool:
+        """Whether a `trainshed run` is at work here."""
+        try:
+            with self._command.open() as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        return False
+
+    def ask_to_stop(self) -> bool:
+        """Whether there was a command to ask."""
+        try:
+            with self._command.open("r+") as file:
+                has_command = self.has_command()
+                file.write("stop\n")
+        except FileNotFoundError:
+            return False
+        except OSError as error:
+            raise JobError(f"The run in {self.path} cannot be stopped: {error.strerror}.") from None
+        return has_command
+
+    def is_asked_to_stop(self) -> bool:
+        with contextlib.suppress(OSError):
+            return self._command.stat().st_size > 0
+        return False
 
     def in_use(self, remedy: str) -> JobError:
         problem = f"{self.path} belongs to a run that is still going. Give another --output"
@@ -139,7 +179,7 @@ class RunFolder:
     def _check_is_ours(self) -> None:
         if self._marker.exists():
             self.facts()
-        elif self.path.exists() and any(path.name != _LOCK for path in self.path.iterdir()):
+        elif self.path.exists() and set(os.listdir(self.path)) - {_LOCK, _COMMAND}:
             raise JobError(f"{self.path} is not empty, and is not the folder of an earlier run.")
 
     def _unusable(self, error: OSError) -> JobError:

@@ -1,23 +1,24 @@
-"""Follows a local run's hosts to their end: their logs, Ctrl-C, and any rehearsed fault."""
+"""Follows a local run's hosts to their end: their logs, any stop, and any rehearsed fault."""
 
 import contextlib
 import math
-import os
 import signal
 import threading
 import time
-from collections.abc import Iterator, Mapping
-from pathlib import Path
+from collections.abc import Iterator, Mapping, Sequence
 from queue import Empty, SimpleQueue
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
+from ...contract.verdict import FAILED
 from ..terminal import Terminal, say
 from .engine import RunningHost
-from .faults import FAULTS, Fault, last_worker_in
+from .faults import Fault, FaultTimer, Phase
+from .folder import RunFolder
 from .syncing import Syncing
 
 _STRAGGLER_WAIT = 130.0
 """Hosts end together, but for their time to save. One that takes longer is waiting in vain."""
+_POLL_SECONDS = 0.1
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
@@ -26,21 +27,16 @@ class _Ended(NamedTuple):
     exit_code: int
 
 
-class _Launched(NamedTuple):
-    last_worker: int
-
-
-class _Cued:
-    """What the fault was waiting for has happened."""
-
-
 class Following:
-    def __init__(self, fault: Fault | None) -> None:
-        self.fault = fault
-        self.was_interrupted = self.has_inflicted = False
-        self.was_cued = not (fault and (fault.on_line or fault.on_checkpoint))
-        self._events: SimpleQueue[_Ended | _Launched | _Cued | None] = SimpleQueue()
+    def __init__(self, folder: RunFolder, hosts: Sequence[str], fault: Fault | None) -> None:
+        self.was_interrupted = False
+        self.timer: FaultTimer | None = None
+        self._folder = folder
+        self._inbox: SimpleQueue[_Ended | Literal["signal", "cue"]] = SimpleQueue()
         self._terminal = Terminal()
+        if fault:
+            layouts = {host: folder.layout(host) for host in hosts}
+            self.timer = FaultTimer(fault, layouts, wake=lambda: self._inbox.put("cue"))
 
     @contextlib.contextmanager
     def hearing_stops(self) -> Iterator[None]:
@@ -48,7 +44,7 @@ class Following:
         if threading.current_thread() is not threading.main_thread():
             ours = []  # Only the main thread can hear them.
         before = {
-            number: signal.signal(number, lambda *_: self._events.put(None)) for number in ours
+            number: signal.signal(number, lambda *_: self._inbox.put("signal")) for number in ours
         }
         try:
             yield
@@ -56,55 +52,42 @@ class Following:
             for number, handler in before.items():
                 signal.signal(number, handler)
 
-    def hear_of_checkpoint(self) -> None:
-        if self.fault and self.fault.on_checkpoint:
-            self._events.put(_Cued())
+    def hear_checkpoint(self) -> None:
+        if self.timer:
+            self.timer.hear_checkpoint()
 
-    def to_the_end(
-        self, hosts: Mapping[str, RunningHost], logs: Path, syncing: Syncing
-    ) -> dict[str, int]:
+    def to_the_end(self, hosts: Mapping[str, RunningHost], syncing: Syncing) -> dict[str, int]:
         """The exit codes, in the order in which the hosts ended. A fault's victim has none."""
-        last = list(hosts)[-1]
         for name, host in hosts.items():
-            arguments = (name, host, logs / f"{name}.log", len(hosts) > 1, name == last)
+            arguments = (name, host, len(hosts) > 1)
             threading.Thread(target=self._relay, args=arguments, daemon=True).start()
         awaited = dict(hosts)
         exit_codes: dict[str, int] = {}
-        deadline = fault_at = math.inf
-        last_worker = 0
+        deadline = math.inf
         while awaited:
             try:
-                event = self._events.get(timeout=max(0, min(1, fault_at - time.monotonic())))
+                message = self._inbox.get(timeout=_POLL_SECONDS)
             except Empty:
-                if self.fault and time.monotonic() >= fault_at:
-                    say(f"Fault: {FAULTS[self.fault.kind]}.")
-                    fault_at, self.has_inflicted = math.inf, True
-                    self.fault.inflict(hosts, last_worker, syncing)
-                    if self.fault.takes_a_host:
-                        awaited.pop(last, None)
-                if time.monotonic() < deadline:
-                    continue
-                event, deadline = None, time.monotonic() + _STRAGGLER_WAIT
-            match event:
-                case _Launched(last_worker) if self.was_cued and not exit_codes:
-                    fault_at = self._time_of_fault()
-                case _Cued() if not self.was_cued:
-                    self.was_cued = True
-                    if last_worker and not exit_codes:
-                        fault_at = self._time_of_fault()
-                case _Ended(name, exit_code) if awaited.pop(name, None):
-                    exit_codes[name], fault_at = exit_code, math.inf
-                    deadline = min(deadline, time.monotonic() + _STRAGGLER_WAIT)
-                case None:
-                    fault_at = math.inf
-                    self._interrupt(list(awaited.values()))
+                message = None
+            now = time.monotonic()
+            is_asked_to_stop = not self.was_interrupted and self._folder.is_asked_to_stop()
+            if isinstance(message, _Ended):
+                if awaited.pop(message.host, None):
+                    exit_codes[message.host] = message.exit_code
+                    deadline = min(deadline, now + _STRAGGLER_WAIT)
+            elif now >= deadline:
+                deadline = now + _STRAGGLER_WAIT
+                self._interrupt(list(awaited.values()))
+            elif message == "signal" or is_asked_to_stop:
+                self._interrupt(list(awaited.values()))
+            if self.timer:
+                if exit_codes or self.was_interrupted:
+                    self.timer.call_off()
+                self.timer.tick(hosts, syncing)
+                if self.timer.phase is Phase.INFLICTED and self.timer.fault.takes_a_host:
+                    awaited.pop(list(hosts)[-1], None)
         self._terminal.finish()
         return exit_codes
-
-    def _time_of_fault(self) -> float:
-        if self.fault and not self.was_interrupted:
-            return time.monotonic() + self.fault.after
-        return math.inf
 
     def _interrupt(self, hosts: list[RunningHost]) -> None:
         if self.was_interrupted:
@@ -115,25 +98,18 @@ class Following:
             (host.kill if self.was_interrupted else host.stop)()
         self.was_interrupted = True
 
-    def _relay(self, name: str, host: RunningHost, log: Path, tagged: bool, is_last: bool) -> None:
-        exit_code, has_launched = 255, False
-        cue = os.fsencode(self.fault.on_line or "") if self.fault else b""
+    def _relay(self, name: str, host: RunningHost, is_tagged: bool) -> None:
+        exit_code = FAILED
         try:
-            with log.open("wb", buffering=0) as file:
+            with self._folder.log(name).open("wb", buffering=0) as file:
                 unfinished = b""
                 for chunk in host.output():
                     file.write(chunk)
                     *lines, unfinished = (unfinished + chunk).split(b"\n")
-                    self._terminal.show(lines, name if tagged else "")
-                    for line in lines if self.fault else ():
-                        # The lines in which `train` repeats the job's arguments are no cue.
-                        is_preamble = not has_launched and line.startswith(b"trainshed: ")
-                        if cue and cue in line and not is_preamble:
-                            self._events.put(_Cued())
-                        if not has_launched and (worker := last_worker_in(line)):
-                            has_launched = True
-                            if is_last:
-                                self._events.put(_Launched(worker))
+                    self._terminal.show(lines, name if is_tagged else "")
+                    if self.timer:
+                        for line in lines:
+                            self.timer.hear_line(name, line)
             exit_code = host.wait()
         finally:
-            self._events.put(_Ended(name, exit_code))
+            self._inbox.put(_Ended(name, exit_code))

@@ -2,9 +2,7 @@
 
 import contextlib
 import dataclasses
-import shlex
 import time
-from collections.abc import Mapping
 from pathlib import Path
 
 from ...contract.errors import JobError
@@ -16,7 +14,7 @@ from ..source.files import Files, channel_files
 from ..terminal import say
 from .channel_folders import channel_folders
 from .engine import Engine
-from .faults import Fault
+from .faults import Fault, Phase
 from .folder import RunFolder
 from .following import Following
 from .pipes import feeding
@@ -42,7 +40,13 @@ def run_job(
         for name, channel in file.channels.items()
         if channel.local
     }
-    with gathered_code(file) as (file, code):
+
+    def from_s3(uri: str, into: Path) -> None:
+        from ..cloud import aws, s3  # boto3 is slow to load, and few runs need it.
+
+        s3.download(aws.Aws(file.sagemaker.region), uri, into)
+
+    with gathered_code(file, from_s3) as (file, code):
         folder = RunFolder(output or _new_folder(file.name))
         rehearsal = dataclasses.replace(rehearsal, file=file, copies_channels=copies_channels)
         with folder.claimed():
@@ -50,66 +54,88 @@ def run_job(
             engine.clean_up(folder)  # After a command that was killed, the files are still root's.
             folder.prepare(rehearsal, code)
             try:
-                listings |= _download_channels(file, folder)
-                _run(engine, rehearsal, folder, code, listings, fault)
+                for name, channel in file.channels.items():
+                    if channel.s3 and not channel.local:
+                        from_s3(channel.s3, folder.downloads / name)
+                        listings[name] = channel_files(folder.downloads / name)
+                _Runner(engine, rehearsal, folder, code, listings).run(fault)
             finally:
                 folder.forget_secrets(rehearsal)
     return folder
 
 
-def _run(
-    engine: Engine,
-    rehearsal: Rehearsal,
-    folder: RunFolder,
-    code: Files,
-    listings: Mapping[str, Files],
-    fault: Fault | None,
-) -> None:
-    file = rehearsal.file
-    say(f"Running {file.name} on {file.hosts} host{'s' * (file.hosts > 1)}, in {folder.path}")
-    following = Following(fault)
-    problems: list[str] = []
-    lender = engine.lender(folder)
-    with channel_folders(rehearsal, folder, listings, lender), following.hearing_stops():
-        exit_codes = _run_hosts(engine, rehearsal, folder, listings, following, problems)
-    if fault and not following.has_inflicted:
-        why = fault.why_missed(following.was_cued)
-        say(f"Warning: the job ended before its fault was due. {why}")
-    elif fault and fault.resumes and not following.was_interrupted and not problems:
-        say("Resuming on new hosts, which have only the checkpoints.")
-        folder.forget_secrets(rehearsal)
-        folder.prepare(rehearsal, code)
-        _run(engine, rehearsal, folder, code, listings, None)
-        return
-    _summarise(rehearsal, folder, exit_codes, problems)
+@dataclasses.dataclass
+class _Runner:
+    engine: Engine
+    rehearsal: Rehearsal
+    folder: RunFolder
+    code: Files
+    listings: dict[str, Files]
+    problems: list[str] = dataclasses.field(default_factory=list)
+    """Ours. A job that has missed data because of one has not succeeded."""
 
+    def run(self, fault: Fault | None) -> None:
+        rehearsal, folder, file = self.rehearsal, self.folder, self.rehearsal.file
+        say(f"Running {file.name} on {file.hosts} host{'s' * (file.hosts > 1)}, in {folder.path}")
+        following = Following(folder, rehearsal.hosts, fault)
+        lender = self.engine.lender(folder)
+        with channel_folders(rehearsal, folder, self.listings, lender), following.hearing_stops():
+            exit_codes = self._run_hosts(following)
+        timer = following.timer
+        if timer and timer.phase is not Phase.INFLICTED:
+            say(f"Warning: the job ended before its fault was due. {timer.why_missed()}")
+        elif fault and fault.resumes and not following.was_interrupted and not self.problems:
+            say("Resuming on new hosts, which have only the checkpoints.")
+            folder.forget_secrets(rehearsal)
+            folder.prepare(rehearsal, self.code)
+            self.run(fault=None)
+            return
+        self._conclude(exit_codes)
 
-def _run_hosts(
-    engine: Engine,
-    rehearsal: Rehearsal,
-    folder: RunFolder,
-    listings: Mapping[str, Files],
-    following: Following,
-    problems: list[str],
-) -> dict[str, int]:
-    """Returns their exit codes, once what they made has been gathered."""
-    with contextlib.ExitStack() as started:
-        started.callback(engine.clean_up, folder)
-        for host in rehearsal.hosts:
-            started.enter_context(feeding(rehearsal, host, folder.layout(host), listings, problems))
-        folder.note_synced(False)
-        syncing = Syncing(engine.start_agent(rehearsal, folder), following.hear_of_checkpoint)
-        started.callback(syncing.finish)
-        hosts = {name: engine.start(rehearsal, folder, name) for name in rehearsal.hosts}
-        exit_codes = following.to_the_end(hosts, folder.logs, syncing)
-    if syncing.problem:
-        problems.append(syncing.problem)
-    else:
-        folder.note_synced(True)
-    if not syncing.was_cut_off:  # Hosts that vanish upload no model and no output.
-        for warning in folder.collect(rehearsal.hosts):
-            say(f"Warning: {warning}")
-    return exit_codes
+    def _run_hosts(self, following: Following) -> dict[str, int]:
+        """Returns their exit codes, once what they made has been gathered."""
+        engine, rehearsal, folder = self.engine, self.rehearsal, self.folder
+        with contextlib.ExitStack() as started:
+            started.callback(engine.clean_up, folder)
+            for host in rehearsal.hosts:
+                pipes = feeding(rehearsal, host, folder.layout(host), self.listings, self.problems)
+                started.enter_context(pipes)
+            folder.note_synced(False)
+            syncing = Syncing(engine.start_agent(rehearsal, folder), following.hear_checkpoint)
+            started.callback(syncing.finish)
+            hosts = {name: engine.start(rehearsal, folder, name) for name in rehearsal.hosts}
+            exit_codes = following.to_the_end(hosts, syncing)
+        if syncing.problem:
+            self.problems.append(syncing.problem)
+        else:
+            folder.note_synced(True)
+        if not syncing.was_cut_off:  # Hosts that vanish upload no model and no output.
+            for warning in folder.collect(rehearsal.hosts):
+                say(f"Warning: {warning}")
+        return exit_codes
+
+    def _conclude(self, exit_codes: dict[str, int]) -> None:
+        folder = self.folder
+        exit_code, reason = next(filter(None, exit_codes.values()), 0), ""
+        if exit_code:
+            reasons = (read_own_failure(folder.layout(host)) for host in self.rehearsal.hosts)
+            reason = next(filter(None, reasons), "")
+        elif self.problems:
+            exit_code, reason = FAILED, self.problems[0]
+        # A host that was killed leaves its script's own failure file as it is.
+        reason = self.rehearsal.file.secrets.text(reason)
+        folder.note_ending(exit_code, reason)
+        if exit_code == 0:
+            say("Completed.")
+        elif reason:
+            say(f"Failed with exit code {exit_code}: {reason}")
+        elif exit_code == STOPPED:
+            say(f"Stopped. {folder.how_to_resume}")
+        else:
+            say(f"Ended with exit code {exit_code} and no reason. The logs are in {folder.logs}")
+        for label, path in (("Model", folder.model_archive), ("Output", folder.output)):
+            if path.exists():
+                say(f"{label}: {path}")
 
 
 def _new_folder(name: str) -> Path:
@@ -143,40 +169,3 @@ def _check_inputs(file: JobFile, download: bool, output: Path | None) -> None:
         if not channel.local and not (download and can_download):
             problem = f"channel {name} is not on this machine. Add --channel {name}=FOLDER"
             raise file.places.error(at, problem + (", or --download." if can_download else "."))
-
-
-def _download_channels(file: JobFile, folder: RunFolder) -> dict[str, Files]:
-    listings = {}
-    for name, channel in file.channels.items():
-        if channel.s3 and not channel.local:
-            from ..cloud.aws import Aws
-            from ..cloud.s3 import download
-
-            download(Aws(file.sagemaker.region), channel.s3, folder.downloads / name)
-            listings[name] = channel_files(folder.downloads / name)
-    return listings
-
-
-def _summarise(
-    rehearsal: Rehearsal, folder: RunFolder, exit_codes: dict[str, int], problems: list[str]
-) -> None:
-    """`problems` are ours: a job that has missed data because of one has not succeeded."""
-    exit_code = next((code for code in exit_codes.values() if code), 0)
-    reasons = (read_own_failure(folder.layout(host)) for host in rehearsal.hosts)
-    reason = next(filter(None, reasons), "") if exit_code else ""
-    if problems and not exit_code:
-        exit_code, reason = FAILED, problems[0]
-    # A host that was killed leaves its script's own failure file as it is.
-    reason = rehearsal.file.secrets.text(reason)
-    folder.note_ending(exit_code, reason)
-    if exit_code == 0:
-        say("Completed.")
-    elif reason:
-        say(f"Failed with exit code {exit_code}: {reason}")
-    elif exit_code == STOPPED:
-        say(f"Stopped. To resume, run the job again with --output {shlex.quote(str(folder.path))}")
-    else:
-        say(f"Ended with exit code {exit_code} and no reason. The logs are in {folder.logs}")
-    for label, path in (("Model", folder.model_archive), ("Output", folder.output)):
-        if path.exists():
-            say(f"{label}: {path}")

@@ -8,7 +8,7 @@ import pygal
 from markupsafe import Markup
 from pygal.style import Style
 
-from .curves import Series
+from .evidence import Series
 
 MAX_CHARTS = 60
 COLOURS = ("#2563eb", "#d97706", "#059669", "#9333ea")

@@ -4,19 +4,18 @@ import json
 import math
 import re
 from collections import defaultdict, deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
-from typing import IO, Any
+from typing import IO
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import TypeAdapter
 
 from ...contract.layout import Layout
-from ...contract.record import FORMAT as RECORD_FORMAT
+from ...contract.record import FORMAT, Event, Record
 from ...contract.values import as_float
-from ..handle import LogLine, Status
-from ..script_metrics import LogReader
-from .curves import FrameworkCurves, Series
+from ..handle import JobHandle, LogLine, Status, Unavailable
+from ..script_metrics import LogReader, Point
 
 MAX_FILE_BYTES = 256 * 2**20
 LOG_LINES = 60
@@ -24,46 +23,43 @@ _MAX_LINE_LENGTH = 2000
 _RECORDS = PurePosixPath(Layout().record("host").parent.relative_to(Layout().output_data))
 _HISTORY, _RESULTS = "metrics.jsonl", "results.json"
 _METRICS_LINE = re.compile(r"metrics: (step=.*)")
+_RECORD = TypeAdapter(Record)
+
+Series = dict[float, float]
+"""A metric's value at each step. A step that is repeated after a restart keeps its last."""
 
 
-class Event(BaseModel):
-    time: float = Field(ge=0, lt=1e11)
-    event: str
+class FrameworkCurves:
+    """Joins the points that a framework's log lines give into curves."""
 
+    def __init__(self) -> None:
+        self.by_axis: dict[str, dict[str, Series]] = defaultdict(lambda: defaultdict(dict))
+        self.results: dict[str, float] = {}
+        self._last_positions: dict[str, float] = {}
 
-class Failure(BaseModel):
-    attempt: int
-    reason: str
-    detail: str
-
-
-class Worker(BaseModel):
-    rank: int | None
-    status: int | None
-    step: int | None
-    peak_memory_kib: int = Field(ge=0, lt=2**60)
-
-
-class Record(BaseModel):
-    """The parts of docs/outcomes.md's job record that the page shows."""
-
-    format: int = Field(ge=RECORD_FORMAT, le=RECORD_FORMAT)
-    host: str
-    plan: dict[str, Any]
-    versions: dict[str, str]
-    timeline: list[Event]
-    warnings: list[str]
-    failures: list[Failure]
-    stacks: str
-    workers: list[Worker]
-    peak_memory_kib: dict[str, int]
+    def add(self, point: Point) -> None:
+        if not (abs(point.value) < 1e100 and abs(point.position) < 1e100):
+            return
+        if point.axis is None:
+            self.results[point.name] = point.value
+            return
+        series = self.by_axis[point.axis][point.name]
+        position = point.position
+        if position < self._last_positions.get(point.name, position):
+            # A restart repeats what followed its checkpoint.
+            while series and next(reversed(series)) >= position:
+                series.popitem()
+        elif series:
+            # A Trainer rounds its epoch, so that many lines share one. Each keeps its point.
+            position = max(position, math.nextafter(next(reversed(series)), math.inf))
+        series[position], self._last_positions[point.name] = point.value, point.position
 
 
 @dataclass
 class Evidence:
     status: Status
-    facts: dict[str, str] = field(default_factory=dict)
-    phases: list[Event] = field(default_factory=list)
+    hardware: Mapping[str, str] = field(default_factory=dict)
+    phases: Sequence[Event] = ()
     """SageMaker's own, around the hosts' events."""
     records: dict[str, Record] = field(default_factory=dict)
     results: dict[str, float] = field(default_factory=dict)
@@ -75,7 +71,7 @@ class Evidence:
     notes: list[str] = field(default_factory=list)
 
     def read_output(self, name: str, size: int, content: IO[bytes]) -> None:
-        """One file of output/data, for which `is_wanted` holds."""
+        """One file of output/data, for which `_is_wanted` holds."""
         try:
             if size > MAX_FILE_BYTES:
                 self.notes.append(f"{name} is left out: it is larger than 256 MiB.")
@@ -84,9 +80,9 @@ class Evidence:
             elif name == _RESULTS:
                 self.results = _numbers(json.load(content))
             else:
-                record = Record.model_validate_json(content.read())
+                record = _read_record(content.read())
                 self.records[record.host] = record
-        except (ValueError, RecursionError, ValidationError):
+        except (ValueError, RecursionError):
             self.notes.append(f"{name} is left out: it is not in a form that this version reads.")
 
     def read_logs(self, lines: Iterable[LogLine], regexes: Mapping[str, str]) -> None:
@@ -134,7 +130,30 @@ class Evidence:
         return step is not None
 
 
-def is_wanted(name: str) -> bool:
+def gather(job: JobHandle) -> Evidence:
+    details = job.details()
+    evidence = Evidence(details.status, details.hardware, details.phases)
+    try:
+        job.read_output(_is_wanted, evidence.read_output)
+    except Unavailable as error:
+        evidence.notes.append(str(error))
+    try:
+        evidence.read_logs(job.logs(), details.metric_regexes)
+    except Unavailable as error:
+        evidence.notes.append(str(error))
+    return evidence
+
+
+def _read_record(content: bytes) -> Record:
+    record = _RECORD.validate_json(content)
+    has_real_times = all(0 <= event.time < 1e11 for event in record.timeline)
+    has_real_sizes = all(0 <= worker.peak_memory_kib < 2**60 for worker in record.workers)
+    if not (record.format == FORMAT and has_real_times and has_real_sizes):
+        raise ValueError("not a record that can be drawn")
+    return record
+
+
+def _is_wanted(name: str) -> bool:
     path = PurePosixPath(name)
     return name in (_HISTORY, _RESULTS) or (path.parent == _RECORDS and path.suffix == ".json")
 

@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,13 +12,15 @@ from markupsafe import Markup
 from ... import __version__
 from ...contract.cluster import in_rank_order
 from ...contract.errors import JobError
-from ..terminal import clock_time, plain
+from ...contract.record import Event
+from ..handle import JobHandle
+from ..terminal import billable_time, clock_time, plain
 from .charts import COLOURS, MAX_CHARTS, Chart, charts
-from .evidence import Event, Evidence
+from .evidence import Evidence, gather
 
 FORMAT = 1
 _MAX_EVENTS = 200
-_KINDS = {"Failure": "bad", "Failed": "bad", "Warning": "warning", "Interrupted": "warning"}
+_STYLES = {"failure": "bad", "warning": "warning"}
 
 
 class Mark(NamedTuple):
@@ -26,6 +28,10 @@ class Mark(NamedTuple):
     elapsed: str
     text: str
     kind: str
+
+
+def report_on(job: JobHandle, path: Path) -> Path:
+    return write_report(gather(job), path)
 
 
 def write_report(evidence: Evidence, path: Path) -> Path:
@@ -50,7 +56,7 @@ def _render(evidence: Evidence) -> str:
     all_charts = _all_charts(evidence)
     shown = list(itertools.islice(all_charts, MAX_CHARTS))
     too_many = [f"Only {MAX_CHARTS} charts are drawn."] if next(all_charts, None) else []
-    lanes = {"SageMaker": evidence.phases} | {record.host: record.timeline for record in records}
+    lanes = {"SageMaker": evidence.phases, **{record.host: record.timeline for record in records}}
     times = [event.time for events in lanes.values() for event in events]
     start, end = min(times, default=0), max(times, default=0)
     peaks = [worker.peak_memory_kib for record in records for worker in record.workers]
@@ -90,10 +96,13 @@ def _facts(evidence: Evidence, start: float, end: float) -> dict[str, object]:
     if start:
         facts["Started"] = time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(start))
         facts["Duration"] = clock_time(end - start)
-    return facts | evidence.facts | {"Model": evidence.status.model}
+    facts.update(evidence.hardware)
+    facts["Billable time"] = billable_time(evidence.status)
+    facts["Model"] = evidence.status.model
+    return facts
 
 
-def _marks(events: list[Event], start: float, end: float) -> list[Mark]:
+def _marks(events: Sequence[Event], start: float, end: float) -> list[Mark]:
     if len(events) > _MAX_EVENTS:
         half = _MAX_EVENTS // 2
         gap = f"{len(events) - _MAX_EVENTS:,} events are left out here."
@@ -103,7 +112,7 @@ def _marks(events: list[Event], start: float, end: float) -> list[Mark]:
             percent=round(100 * (event.time - start) / ((end - start) or 1), 2),
             elapsed=clock_time(event.time - start),
             text=event.event,
-            kind=_KINDS.get(event.event.partition(":")[0], ""),
+            kind=_STYLES.get(event.kind, ""),
         )
         for event in events
     ]

@@ -7,7 +7,7 @@ import re
 import subprocess
 import tarfile
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from ...contract.errors import JobError
@@ -22,9 +22,14 @@ _URL_USER = re.compile(r"(?<=://)[^/\s]+@")
 
 
 @contextlib.contextmanager
-def gathered_code(file: JobFile) -> Iterator[tuple[JobFile, Files]]:
-    """The job with its entry point known, and its source's files, which a built-in model lacks."""
-    if not (file.script and file.source):
+def gathered_code(
+    file: JobFile, download: Callable[[str, Path], None] | None = None
+) -> Iterator[tuple[JobFile, Files]]:
+    """The job with its entry point known, and its source's files, which a built-in model lacks.
+
+    Without `download`, a source in S3 stays there, and has no files either.
+    """
+    if not (file.script and file.source) or (isinstance(file.source, str) and not download):
         yield file, {}
         return
     with tempfile.TemporaryDirectory(prefix="trainshed-") as temporary:
@@ -35,11 +40,8 @@ def gathered_code(file: JobFile) -> Iterator[tuple[JobFile, Files]]:
             folder = file.source
         elif isinstance(file.source, GitSource):
             _check_out(file.source, folder, file)
-        else:
-            from ..cloud.aws import Aws
-            from ..cloud.s3 import download
-
-            download(Aws(file.sagemaker.region), file.source, Path(temporary, "download"))
+        elif download:
+            download(file.source, Path(temporary, "download"))
             fetch(str(Path(temporary, "download")), folder, file.script)
         entry = file.entry or entry_in(folder, file.script, file.places)
         channels = [channel.local for channel in file.channels.values() if channel.local]
