@@ -20,6 +20,7 @@ from trainshed.contract.errors import JobError
 from ..shared.run import Run
 from .corpus import CODES, Corpus, dictionary_name, find_codes
 from .data_bin import binary_path, copy_codes, copy_dictionaries, has_dictionaries
+from .declaration import FairseqOptions
 from .parallel_text import ParallelText
 
 REFERENCES = "references.txt"
@@ -29,32 +30,34 @@ _CACHED_WORDS = 1_000_000
 Segmenter = Callable[[str], Iterable[str]]
 
 
-def tokenizer_config(options: Mapping[str, Any], source: str, target: str) -> dict[str, Any]:
+def tokenizer_config(options: FairseqOptions, source: str, target: str) -> dict[str, Any]:
     """fairseq's configuration for a tokenizer that encodes `source` and decodes `target`."""
-    if options["tokenizer"] == "space":
+    if options.tokenizer == "space":
         return {"_name": "space"}
     return {
         "_name": "moses",
         "source_lang": source.lower(),
         "target_lang": target.lower(),
-        "moses_no_dash_splits": options["moses-no-dash-splits"],
-        "moses_no_escape": options["moses-no-escape"],
+        "moses_no_dash_splits": options.moses_no_dash_splits,
+        "moses_no_escape": options.moses_no_escape,
     }
 
 
-def build_tokenizer(options: Mapping[str, Any], source: str, target: str) -> Any:
+def build_tokenizer(options: FairseqOptions, source: str, target: str) -> Any:
     return encoders.build_tokenizer(OmegaConf.create(tokenizer_config(options, source, target)))
 
 
 def binarise(run: Run, corpus: Corpus, folders: list[Path], joined: bool, into: Path) -> None:
     """Codes and dictionaries that lie in `folders` are used, and not made anew."""
+    options = run.options.read(FairseqOptions)
     texts = {split: ParallelText(*paths) for split, paths in corpus.splits.items()}
+    _tokenizers[:] = [build_tokenizer(options, code, code) for code in corpus.languages]
     words = _tokenise(run, corpus, texts, into)
     given_dictionaries = has_dictionaries(corpus, folders)
     if codes := find_codes(run, folders):
         copy_codes(codes, into)
     elif not given_dictionaries:
-        _learn_codes(words[0] + words[1], run.options.own["bpe-operations"], into / CODES)
+        _learn_codes(words[0] + words[1], options.bpe_operations, into / CODES)
     if codes or given_dictionaries:
         run.say_not_needed(["bpe-operations"], "a channel gives the vocabulary")
     segment = _segmenter(into / CODES)
@@ -84,7 +87,6 @@ def _tokenise(
     run: Run, corpus: Corpus, texts: Mapping[str, ParallelText], into: Path
 ) -> list[Counter[str]]:
     """Writes each split's tokens, and returns the word counts of the training split's sides."""
-    _tokenizers[:] = [build_tokenizer(run.options.own, code, code) for code in corpus.languages]
     words: list[Counter[str]] = [Counter(), Counter()]
     with multiprocessing.get_context("fork").Pool(run.cpus) as pool:
         for split, text in texts.items():

@@ -14,6 +14,7 @@ from ..shared.text import read_lines
 from ..shared.torch_ranks import Ranks
 from .binarise import REFERENCES, build_tokenizer
 from .corpus import Corpus
+from .declaration import FairseqOptions
 
 _SAMPLES_SHOWN = 3
 
@@ -71,7 +72,7 @@ def _decoder(
     run: Run, cfg: Any, dictionary: Any, corpus: Corpus
 ) -> Callable[[list[int], str], str]:
     """Unknown tokens are spelled differently on the two sides, so that they never match."""
-    tokenizer = build_tokenizer(run.options.own, corpus.source, corpus.target)
+    tokenizer = build_tokenizer(run.options.read(FairseqOptions), corpus.source, corpus.target)
     is_sentencepiece = corpus.is_binary and any(s.startswith("▁") for s in dictionary.symbols)
     subwords = cfg.common_eval.post_process or (
         "sentencepiece" if is_sentencepiece else "subword_nmt"

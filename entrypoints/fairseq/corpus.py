@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trainshed.contract.errors import JobError
-from trainshed.contract.values import boolean
 
 from ..shared.channels import Search, list_names, visible_entries
 from ..shared.run import Run
 from ..shared.splits import SPLIT_WORDS
+from .declaration import FairseqOptions
+from .flag_checks import is_on
 
 CODES = "bpecodes"
 _CODES_NAMES = (CODES, "code", "codes", "bpe.codes")
@@ -63,7 +64,7 @@ def find_file(folders: Iterable[Path], *names: str) -> Path | None:
 
 
 def find_codes(run: Run, folders: list[Path]) -> Path | None:
-    if given := run.options.own["bpe-codes"]:
+    if given := run.options.read(FairseqOptions).bpe_codes:
         return find_named("bpe-codes", given, folders)
     return find_file(folders, *_CODES_NAMES)
 
@@ -96,8 +97,11 @@ def _describe(run: Run, folder: Path) -> Corpus:
     train = flags.get("train-subset", "train")
     valid = flags.get("valid-subset", "valid").split(",")
     test = flags.get("gen-subset", "test")
-    required = [train, *([] if _is_on(flags.get("disable-validation")) else valid)]
-    required += [test] if "gen-subset" in flags else []
+    required = [train]
+    if not is_on(flags, "disable-validation"):
+        required += valid
+    if "gen-subset" in flags:
+        required.append(test)
     names = dict.fromkeys([train, *valid, test])
     if is_binary:  # fairseq adds train1, train2 and so on to train.
         numbered = (file.name.partition(".")[0] for file in files if file.suffix == ".idx")
@@ -123,11 +127,13 @@ def _describe(run: Run, folder: Path) -> Corpus:
 
 
 def _languages(run: Run, folder: Path, files: list[Path], is_binary: bool) -> tuple[str, str]:
-    source, target = run.options.own["source-lang"], run.options.own["target-lang"]
+    options = run.options.read(FairseqOptions)
+    source, target = options.source_lang, options.target_lang
     if is_binary and not (source and target):
         matches = (re.fullmatch(r"[^.]+\.([^.-]+)-([^.-]+)\.[^.]+\.idx", f.name) for f in files)
         pairs = {(match[1], match[2]) for match in matches if match}
-        pairs = pairs | {pair[::-1] for pair in pairs} if source or target else pairs
+        if source or target:  # A data-bin serves both directions.
+            pairs |= {(second, first) for first, second in pairs}
         fitting = [(s, t) for s, t in pairs if source in (None, s) and target in (None, t)]
         if len(fitting) == 1:
             return fitting[0]
@@ -167,10 +173,3 @@ def _find_text(
 
 def _spellings(split: str) -> tuple[str, ...]:
     return _SPELLINGS.get(split, (split,))
-
-
-def _is_on(text: str | None) -> bool:
-    try:
-        return boolean(text or "false")
-    except ValueError:  # The flags' own check names it.
-        return False

@@ -7,8 +7,8 @@ from fairseq.optim import adam
 
 from ..shared.precision import half_precision
 from ..shared.run import Run
-from .flag_policy import is_from_2018
 from .flags import Flags
+from .original_job import is_from_2018
 
 _PRECISION_FLAGS = {"fp16", "bf16", "amp", "memory_efficient_fp16", "memory_efficient_bf16"}
 

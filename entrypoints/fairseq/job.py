@@ -28,6 +28,7 @@ from . import data_bin
 from .binarise import binarise, tokenizer_config
 from .bleu import measure_bleu
 from .corpus import CODES, MODEL_SEARCH, Corpus, dictionary_name, open_corpus
+from .declaration import FairseqOptions
 from .flags import Flags, parse_flags, to_configuration
 from .hardware import fit_to_hardware
 from .loop import Loop
@@ -84,8 +85,6 @@ def _configure(run: Run, flags: Flags) -> Any:
     cfg = to_configuration(run, flags)
     if cfg.common.tensorboard_logdir:
         run.tensorboard_folder = run.output_folder / cfg.common.tensorboard_logdir
-    if cfg.checkpoint.best_checkpoint_metric == "bleu" and not cfg.task.eval_bleu:
-        raise JobError("Hyperparameter 'best-checkpoint-metric' is bleu, so set eval-bleu too.")
     return cfg
 
 
@@ -93,7 +92,7 @@ def _prepare(run: Run, flags: Flags, corpus: Corpus, folders: list[Path], into: 
     if corpus.is_binary:
         data_bin.stage(run, corpus, folders, into)
     else:
-        joined = run.options.own["joined-dictionary"]
+        joined = run.options.read(FairseqOptions).joined_dictionary
         if joined is None:
             joined = getattr(flags.args, "share_all_embeddings", False)
         binarise(run, corpus, folders, joined, into)
@@ -105,7 +104,7 @@ def _describe_text(run: Run, cfg: Any, corpus: Corpus, data: Path) -> None:
     if (data / CODES).exists():
         cfg.bpe = {"_name": "subword_nmt", "bpe_codes": CODES, "bpe_separator": "@@"}
     if cfg.bpe or not corpus.is_binary:
-        cfg.tokenizer = tokenizer_config(run.options.own, *corpus.languages)
+        cfg.tokenizer = tokenizer_config(run.options.read(FairseqOptions), *corpus.languages)
 
 
 def _note_inputs(

@@ -66,7 +66,7 @@ def test_a_job_that_fits_two_models_is_refused(tree, monkeypatch):
         (FAIRSEQ | {"max-epoch": 1, "max_epoch": 2}, TRAINING, "disagree"),
         (FAIRSEQ | {"distributed-world-size": 3}, TRAINING, "a multiple of the 2 hosts"),
         (FAIRSEQ | {"trainshed_framework": "tensorflow"}, TRAINING, "runs on torch"),
-        (FAIRSEQ | {"note": "x" * 200_000}, TRAINING, "128 KiB"),
+        (FAIRSEQ | {"wandb-project": "x" * 200_000}, TRAINING, "128 KiB"),
     ],
 )
 def test_a_job_that_cannot_run_is_refused(tree, hyperparameters, channels, message):

@@ -21,7 +21,10 @@ def built_in_program(job: Job, machine: Machine) -> Program:
     if job.cluster.current_host in team.hosts:
         model.check_channels(job.channels)
     if job.settings.framework not in (None, model.framework):
-        raise JobError(f"trainshed_framework: the {model.name} model runs on {model.framework}.")
+        raise JobError(
+            f"trainshed_framework: the {model.name} model runs on {model.framework}.",
+            hyperparameter="trainshed_framework",
+        )
     python = machine.python_for(model.framework)
     asked_for = (
         options.own[model.processes_option]

@@ -33,7 +33,8 @@ def choose_model(job: Job) -> tuple[str, Model]:
             if model.name == option_name(wanted).lower():
                 return module, model
         raise JobError(
-            f"trainshed_model: there is no model {wanted!r}.{suggest(wanted, names)}\n{choices}"
+            f"trainshed_model: there is no model {wanted!r}.{suggest(wanted, names)}\n{choices}",
+            hyperparameter="trainshed_model",
         )
     sent = job.hyperparameters
     given = {option_name(key): sent.text(key) or "" for key in sent.user_keys}

@@ -83,10 +83,10 @@ class Options(NamedTuple):
             raise bad_value(self.spelling[name], text, str(expected)) from None
 
     def unknown(self, name: str, framework_names: Iterable[str] = ()) -> JobError:
-        return JobError(
-            f"Hyperparameter {self.spelling[name]!r} is not an option of the {self.model} model."
-            + suggest(name, [*self.own, *framework_names])
-        )
+        key = self.spelling[name]
+        nearest = suggest(name, [*self.own, *framework_names])
+        problem = f"Hyperparameter {key!r} is not an option of the {self.model} model.{nearest}"
+        return JobError(problem, hyperparameter=key)
 
 
 @dataclass(frozen=True)
@@ -128,7 +128,8 @@ class Model:
         for key, text in given:
             name = renamed.get(option_name(key), option_name(key))
             if texts.setdefault(name, text) != text:
-                raise JobError(f"Hyperparameters {spelling[name]!r} and {key!r} disagree.")
+                problem = f"Hyperparameters {spelling[name]!r} and {key!r} disagree."
+                raise JobError(problem, hyperparameter=key)
             spelling[name] = key
         own = {each.name: each.default for each in self.options}
         for each in self.options:
@@ -157,17 +158,20 @@ class Model:
                 if use.required:
                     raise JobError(
                         f"Channel {use.name!r} is missing; the job has "
-                        f"{', '.join(map(repr, channels)) or 'no channels'}.\n{use.help}"
+                        f"{', '.join(map(repr, channels)) or 'no channels'}.\n{use.help}",
+                        channel=use.name,
                     )
             elif channel.is_pipe:
                 raise JobError(
                     f"Channel {use.name!r} is in Pipe mode, which the {self.name} model cannot "
-                    "read. Use File or FastFile mode."
+                    "read. Use File or FastFile mode.",
+                    channel=use.name,
                 )
             elif channel.is_sharded and not use.takes_shards:
                 raise JobError(
                     f"Channel {use.name!r} is ShardedByS3Key, but every host needs all of its "
-                    "files. Use FullyReplicated: the ranks divide the work themselves."
+                    "files. Use FullyReplicated: the ranks divide the work themselves.",
+                    channel=use.name,
                 )
 
 

@@ -27,12 +27,6 @@ def test_an_empty_channel_fails_before_any_framework_is_imported(hosts):
     assert not any(" torch" in host.log for host in hosts.last)
 
 
-def test_an_unknown_flag_fails_before_any_data_is_read(hosts, corpus):
-    trees = hosts.trees(2, TINY | {"max-epochs": 1}, channels={"training": corpus})
-    assert "'max-epochs' is not an option" in fails(hosts, trees)
-    assert not any("sentence pairs" in host.log for host in hosts.last)
-
-
 @pytest.mark.parametrize(
     ("languages", "cause"),
     [(["de"], "train.de has 401 lines but"), (["de", "en"], "Rank 1 has other data in channel")],

@@ -92,30 +92,18 @@ def test_the_learning_rates_floor(parse, hyperparameters, floor):
 @pytest.mark.parametrize(
     ("given", "message"),
     [
-        ({"max_tokns": 1}, "'max_tokns' is not an option .* mean 'max-tokens'"),
-        ({"bpe-operation": 1}, "Did you mean 'bpe-operations'"),
-        ({"label-smoothing": 0.1}, "(?s)'label-smoothing' is not.*criterion cross_entropy"),
-        ({"help": "true"}, "'help' is not an option"),
-        ({"arch": "transformr"}, "'arch': fairseq has no 'transformr'. Did you mean 'transformer'"),
-        ({"max-tokens": "lots"}, "'max-tokens': expected a whole number, but got 'lots'"),
-        ({"lr": "fast("}, "'lr': expected"),
-        ({"fp16": "maybe"}, "'fp16': expected true or false"),
-        ({"log-interval": 0}, "'log-interval': expected at least 1"),
-        ({"batch-size": 1, "max-sentences": 2}, "are one, and disagree"),
+        ({"encoder-layers-to-keep": "first("}, "'encoder-layers-to-keep': expected a value for"),
         ({"min-lr": 1}, "'min-lr' .* must be below 'lr'"),
-        ({"task": "language_modeling"}, "'task': language_modeling is not supported"),
-        ({"arch": "levenshtein_transformer"}, "levenshtein_transformer is not supported: .*libnat"),
-        ({"model-parallel-size": 2}, "'model-parallel-size' is refused"),
     ],
 )
-def test_a_bad_flag_is_named(parse, given, message):
+def test_a_value_that_only_fairseq_can_judge_is_named(parse, given, message):
     with pytest.raises(JobError, match=message):
         parse(MODERN | given)
 
 
 def test_a_value_that_only_fairseqs_configuration_rejects_is_named_too(make_run, tmp_path):
-    run = make_run(MODERN | {"max_tokens_valid": "many"})
-    with pytest.raises(JobError, match="'max_tokens_valid': fairseq cannot use 'many'"):
+    run = make_run(MODERN | {"update_epoch_batch_itr": "many"})
+    with pytest.raises(JobError, match="'update_epoch_batch_itr': fairseq cannot use 'many'"):
         to_configuration(run, parse_flags(run, tmp_path))
 
 
@@ -145,6 +133,9 @@ def test_a_users_own_architecture_brings_its_flags(make_run, tmp_path):
     )
     hyperparameters = MODERN | {"arch": "mine", "user-dir": "my_plugin", "wide": "true"}
     assert parse_flags(make_run(hyperparameters, training=plugin.parent), tmp_path).args.wide
+    mistyped = make_run(hyperparameters | {"wider": "true"}, training=plugin.parent)
+    with pytest.raises(JobError, match="Did you mean 'wide'"):
+        parse_flags(mistyped, tmp_path)
 
 
 @pytest.mark.parametrize(
