@@ -14,6 +14,8 @@ from ..shared.text import MAX_LINE_LENGTH, read_lines
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+|(?<=[\u3002\uff01\uff1f])")
 _HEADING = re.compile(r"=.*=|#+ .*")
 _ARTICLE_START = re.compile(r"<doc id=.*>")
+_JSON_START = re.compile(r'((```|//).*\n)?\[?\s*\{\s*"[^"]*"\s*:')
+"""Also in forms that are then refused, since they must not be trained on as prose."""
 _ARTICLE_LENGTH = 16 * MAX_LINE_LENGTH
 """As JSON, an article is one line, with six characters for each that is not ASCII."""
 _MOST_SENTENCES = 10_000
@@ -21,10 +23,11 @@ _MOST_SENTENCES = 10_000
 
 
 def read_documents(path: Path) -> Iterator[list[str]]:
-    first = next(filter(None, map(str.strip, read_lines(path, _ARTICLE_LENGTH))), "")
-    if _ARTICLE_START.fullmatch(first):
+    lines = filter(None, map(str.strip, read_lines(path, _ARTICLE_LENGTH)))
+    head = "\n".join(itertools.islice(lines, 4))
+    if _ARTICLE_START.fullmatch(head.partition("\n")[0]):
         articles = _tagged_articles(read_lines(path))
-    elif first.startswith('{"id":'):
+    elif _JSON_START.match(head):
         articles = _json_articles(path)
     else:
         return split_documents(read_lines(path))
@@ -48,9 +51,11 @@ def _json_articles(path: Path) -> Iterator[list[str]]:
             continue
         try:
             record = json.loads(line)
-            title, lines = record.get("title", "").strip(), record["text"].split("\n")
+            title = (record.get("title") or "").strip()
+            lines = record["text"].split("\n")
         except (ValueError, KeyError, AttributeError):
-            raise JobError(f"{path}, line {number}: expected a JSON object with a text.") from None
+            expected = 'a JSON object with a "text" on each line'
+            raise JobError(f"{path}, line {number}: expected {expected}.") from None
         body = list(filter(None, map(str.strip, lines)))
         yield body if body[:1] == [title] else [title, *body]  # Older versions repeat the title.
 

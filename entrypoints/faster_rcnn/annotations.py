@@ -40,7 +40,7 @@ def read_annotations(path: Path) -> Annotations:
         key = _whole(record.get("id"), where, "id")
         if key in categories:
             raise JobError(f"{where}: the id {key} occurs twice.")
-        categories[key] = str(record.get("name") or key)
+        categories[key] = str(record.get("name") or key).strip()
     images: dict[str, Entry] = {}
     for where, record in _records(path, document, "images"):
         if record.get("id") is None or not isinstance(record.get("file_name"), str):

@@ -44,6 +44,7 @@ def test_blank_lines_end_documents_but_a_heading_stays_with_its_text(tmp_path, c
 ARTICLES = [("Tea", "A drink &amp; a plant.\n\nIt is hot."), ("Chai", ""), ("Rice", "A grain.")]
 TAGGED = "".join(f'<doc id="1" url="?" title="{t}">\n{t}\n\n{x}\n\n</doc>\n' for t, x in ARTICLES)
 AS_JSON = "".join(json.dumps({"id": "1", "title": t, "text": x}) + "\n" for t, x in ARTICLES)
+SORTED_JSON = "".join(json.dumps({"text": x, "title": t, "id": 1}) + "\n" for t, x in ARTICLES)
 
 
 @pytest.mark.parametrize(
@@ -51,10 +52,11 @@ AS_JSON = "".join(json.dumps({"id": "1", "title": t, "text": x}) + "\n" for t, x
     [
         ("wiki_00", TAGGED.encode()),
         ("wiki_00", AS_JSON.encode()),
+        ("wiki_00", SORTED_JSON.encode()),
         ("wiki_00.bz2", bz2.compress(TAGGED.encode())),
         ("renamed.txt", TAGGED.replace("\n", "\r\n").encode("utf-8-sig")),
     ],
-    ids=["tagged", "json", "compressed", "renamed"],
+    ids=["tagged", "json", "other-order", "compressed", "renamed"],
 )
 def test_wikiextractors_articles_are_the_documents(tmp_path, name, content):
     (tmp_path / "AA").mkdir()
@@ -65,6 +67,17 @@ def test_wikiextractors_articles_are_the_documents(tmp_path, name, content):
         ["Tea", "A drink & a plant.", "It is hot."],
         ["Rice", "A grain."],
     ]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [f"```json\n{AS_JSON}```", f"// exported\n{AS_JSON}", json.dumps([{"text": "A."}], indent=1)],
+    ids=["fenced", "commented", "array"],
+)
+def test_json_in_another_form_is_not_taken_for_prose(tmp_path, content):
+    (tmp_path / "a.txt").write_text(content)
+    with pytest.raises(JobError, match="line 1: expected a JSON object"):
+        list(read_documents(tmp_path / "a.txt"))
 
 
 def test_an_example_is_its_passage_cut_between_sentences_with_whole_words_masked(tmp_path):

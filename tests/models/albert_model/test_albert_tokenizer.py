@@ -70,6 +70,10 @@ def test_text_in_many_scripts_survives_but_for_its_capitals(make):
     assert round_trip(make(), text) == text.lower()
 
 
+def test_a_no_break_space_is_a_space(make):
+    assert round_trip(make(), TEXTS[0].replace(" ", "\xa0")) == TEXTS[0].lower()
+
+
 def test_rare_characters_never_take_a_vocabulary_past_its_size(make):
     assert len(make(size=120).pieces) == 120
 

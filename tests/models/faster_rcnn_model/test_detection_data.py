@@ -41,6 +41,14 @@ def read(folder, **sent):
     return open_data(run)
 
 
+def test_spaces_around_a_name_do_not_make_another_category(coco):
+    document = json.loads((coco / VALIDATION).read_text())
+    names = {each["id"]: each["name"] for each in document["categories"]}
+    document["categories"][0]["name"] += " "
+    (coco / VALIDATION).write_text(json.dumps(document))
+    assert read(coco)[1].categories == names
+
+
 def pixels_of(example):
     return read_image(example.path, example.orientation)
 
