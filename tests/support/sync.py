@@ -6,10 +6,10 @@ import tempfile
 from pathlib import Path
 
 from trainshed.client.local import sync_agent
-from trainshed.client.local.merging import files_in, merge
-from trainshed.client.local.processes import LocalAgent
+from trainshed.client.local.folder import files_in, merge
+from trainshed.client.local.following import Syncing
+from trainshed.client.local.processes import start_agent
 from trainshed.client.local.sync_agent import Store, versions_in
-from trainshed.client.local.syncing import Syncing
 from trainshed_models.shared.manifests import checkpoints_in
 
 
@@ -31,8 +31,8 @@ def on_new_hosts(trees):
             folder.rename(tempfile.mkdtemp(dir=tree.root))  # Its files may be root's.
         store.restore(tree.checkpoints)
     restored = versions_in(store.folder)
-    agent = LocalAgent([store.folder, *(tree.checkpoints for tree in trees)], None)
-    syncing = Syncing(agent, lambda: None)
+    agent = start_agent([store.folder, *(tree.checkpoints for tree in trees)], None)
+    syncing = Syncing(agent)
     try:
         yield
     finally:

@@ -5,10 +5,10 @@ import os
 import pytest
 
 from support.processes import wait_until
-from trainshed.client.local.merging import clash_warning, files_in, merge
-from trainshed.client.local.processes import LocalAgent
+from trainshed.client.local.folder import clash_warning, files_in, merge
+from trainshed.client.local.following import Syncing
+from trainshed.client.local.processes import start_agent
 from trainshed.client.local.sync_agent import Agent, Store, sync
-from trainshed.client.local.syncing import Syncing
 
 
 def write(folder, files):
@@ -106,8 +106,8 @@ def test_a_name_may_change_its_kind_and_no_link_is_followed(start, tmp_path):
 
 
 def test_an_agent_that_ends_before_it_is_told_to_is_a_problem(tmp_path):
-    agent = LocalAgent([tmp_path / "store", tmp_path / "disk"], None)
-    syncing = Syncing(agent, lambda: None)
+    agent = start_agent([tmp_path / "store", tmp_path / "disk"], None)
+    syncing = Syncing(agent)
     agent.close_input()
     wait_until(lambda: syncing.problem, "the agent's end")
     assert "ended early, with exit code 0" in syncing.problem

@@ -1,13 +1,15 @@
 """The functions that `trainshed` exports, which docs/python.md describes, and `find_job`."""
 
 import os
+import re
 from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal
 
+from ..contract.errors import JobError
 from .cloud.aws import Aws
-from .cloud.job import NAME_OR_ARN, SageMakerJob
+from .cloud.job import SageMakerJob
 from .cloud.submit import offline_request, submit_job
 from .handle import JobHandle
 from .jobfile.job_file import JobFile, read_job_file
@@ -19,6 +21,10 @@ from .local.runner import run_job
 Job = str | PathLike[str] | Mapping[str, Any]
 """A job file's path, or its content."""
 Overrides = Mapping[str, object] | None
+_NAME_OR_ARN = re.compile(
+    r"(arn:[a-z-]+:sagemaker:(?P<region>[a-z0-9-]+):\d{12}:training-job/)?"
+    r"(?P<name>[A-Za-z0-9][A-Za-z0-9-]{0,62})"
+)
 
 
 def run(
@@ -47,12 +53,15 @@ def request(job: Job, overrides: Overrides = None) -> dict[str, Any]:
 
 def attach(name: str, region: str | None = None) -> SageMakerJob:
     """The job with this name or ARN, whatever created it."""
-    return SageMakerJob.named(name, region)
+    found = _NAME_OR_ARN.fullmatch(name)
+    if not found:
+        raise JobError(f"{name!r} is not the name or the ARN of a training job.")
+    return SageMakerJob(found["name"], Aws(found["region"] or region))
 
 
 def find_job(text: str, region: str | None = None) -> JobHandle:
     """From a run's folder, or a SageMaker job's name or ARN. Other folders hide no job's name."""
-    if NAME_OR_ARN.fullmatch(text):
+    if _NAME_OR_ARN.fullmatch(text):
         is_local = os.path.isfile(os.path.join(text, "run.json"))
     else:
         is_local = os.path.isdir(text) or ("/" in text and not text.startswith("arn:"))

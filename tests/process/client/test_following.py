@@ -10,7 +10,7 @@ import pytest
 
 from support.processes import BIN, PATIENCE, Logged
 from trainshed import JobError, SageMakerJob
-from trainshed.client.cli.watching import show_logs
+from trainshed.client.cli.jobs import show_logs
 from trainshed.client.cloud.streams import GROUP
 
 THEN = datetime.datetime(2026, 1, 2, tzinfo=datetime.timezone.utc)

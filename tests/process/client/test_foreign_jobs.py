@@ -6,7 +6,7 @@ import pytest
 
 import trainshed
 from trainshed import JobError
-from trainshed.client.cli.watching import summary
+from trainshed.client.cli.jobs import summary
 from trainshed.client.cloud.description import details_of
 from trainshed.client.cloud.job import SageMakerJob
 from trainshed.client.jobfile.job_file import read_job_file

@@ -8,10 +8,9 @@ from docker.types import DriverConfig
 
 import trainshed
 from support.containers import ENGINES, IMAGE
-from trainshed.client.local import channel_folders, data_mounts
-from trainshed.client.local.data_mounts import covering_folders
-from trainshed.client.local.kept_copies import kept_copies
-from trainshed.client.local.merging import files_in
+from trainshed.client.local import channels, lenders
+from trainshed.client.local.folder import files_in
+from trainshed.client.local.lenders import KeptCopies, covering_folders
 from trainshed.client.source.files import channel_files
 
 LARGE = "x" * 1000
@@ -24,7 +23,7 @@ PRELUDE = """
 @pytest.fixture
 def rehearse(tmp_path, monkeypatch):
     """Runs a script in this process, where a file of 1,000 bytes is too large to copy."""
-    monkeypatch.setattr(channel_folders, "MOST_BYTES_COPIED", len(LARGE) - 1)
+    monkeypatch.setattr(channels, "MOST_BYTES_COPIED", len(LARGE) - 1)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.chdir(tmp_path)
 
@@ -41,8 +40,8 @@ def rehearse(tmp_path, monkeypatch):
             Path("mine/data/link").symlink_to(tmp_path / "mine/elsewhere/one")
         Path("src").mkdir()
         Path("src/main.py").write_text(textwrap.dedent(PRELUDE + script))
-        channels = {"training": {"local": "mine/data", **channel}}
-        job = {"script": "main.py", "source": "src", "hosts": hosts, "channels": channels}
+        given = {"training": {"local": "mine/data", **channel}}
+        job = {"script": "main.py", "source": "src", "hosts": hosts, "channels": given}
         before = state_of(Path("mine"))
         run = trainshed.run(job | {"image": IMAGE}, engine=engine, output="run")
         assert run.status().state == "Completed", run.status().reason
@@ -112,7 +111,7 @@ def test_a_large_folder_that_is_right_as_it_stands_is_mounted_whole(rehearse, mo
 @pytest.mark.container
 def test_an_engine_that_refuses_the_overlay_still_runs_the_job(rehearse, monkeypatch):
     """As in Docker Desktop, the engine does not find the folders that the overlay names."""
-    monkeypatch.setattr(data_mounts, "DriverConfig", with_other_folders)
+    monkeypatch.setattr(lenders, "DriverConfig", with_other_folders)
     script = """
     assert (data / "large").read_text() == "x" * 1000
     assert os.statvfs(data / "large").f_flag & os.ST_RDONLY
@@ -127,7 +126,7 @@ def with_other_folders(name, options):
 
 
 def test_copy_channels_copies_what_would_be_linked(run, tmp_path):
-    for number in range(channel_folders.MOST_FILES_COPIED):
+    for number in range(channels.MOST_FILES_COPIED):
         (tmp_path / "my data" / str(number)).touch()
     script = PRELUDE + "    sys.exit((data / 'input').is_symlink())"
     cache = {"XDG_CACHE_HOME": str(tmp_path / "cache")}
@@ -146,15 +145,15 @@ def test_a_link_to_nothing_is_refused_before_anything_is_made(run, tmp_path):
 def test_a_kept_copy_is_made_again_only_when_it_or_its_file_has_changed(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     (file := tmp_path / "rows").write_text("1")
-    copy = kept_copies([file])[file]
+    copy = KeptCopies().lend_files([file], True)[file]
     first = copy.stat().st_ino
     assert first != file.stat().st_ino
-    assert kept_copies([file])[file].stat().st_ino == first
+    assert KeptCopies().lend_files([file], True)[file].stat().st_ino == first
     copy.chmod(0o644)
     copy.write_text("a job's")
-    assert kept_copies([file])[file].read_text() == "1"
+    assert KeptCopies().lend_files([file], True)[file].read_text() == "1"
     file.write_text("22")
-    assert kept_copies([file])[file].read_text() == "22"
+    assert KeptCopies().lend_files([file], True)[file].read_text() == "22"
 
 
 def test_links_to_many_places_need_few_mounts():

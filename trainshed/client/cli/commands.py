@@ -19,8 +19,8 @@ class Listed(NamedTuple):
 
 
 COMMANDS = {
-    "run": Listed("run", "Run a job on this machine."),
-    "plan": Listed("plan", "Print what each host would run."),
+    "run": Listed("rehearse", "Run a job on this machine."),
+    "plan": Listed("rehearse", "Print what each host would run."),
     "submit": Listed("submit", "Send a job to SageMaker, and follow it."),
     "status": Listed("jobs", "Print the state of a run or a job."),
     "logs": Listed("jobs", "Print the logs of a run or a job."),

@@ -11,7 +11,7 @@ from ..cloud.description import masked
 from ..cloud.submit import offline_request, submit_job
 from ..terminal import say
 from .common import hosts_option, job_argument, print_json, read_job, region_option, set_option
-from .watching import show_logs
+from .jobs import show_logs
 
 
 @click.command()

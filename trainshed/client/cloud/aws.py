@@ -113,10 +113,8 @@ def _explain_refusal(error: Any, action: str, permission: str) -> JobError:
         remedy = f"Ask for the IAM permission {named[1] if named else permission}"
         return Denied(f"You may not {action}: {message}. {remedy}, or set another AWS_PROFILE.")
     if code == "ResourceLimitExceeded":
-        remedy = (
-            "Raise it under Service Quotas in the AWS console, or use fewer or other instances."
-        )
-        return JobError(f"A quota is exceeded: {message}. {remedy}")
+        remedy = "Raise it under Service Quotas in the AWS console, or use fewer or other instances"
+        return JobError(f"A quota is exceeded: {message}. {remedy}.")
     if code in _THROTTLED or http_status >= 500:
         return Busy(f"AWS is too busy to {action}: {message}. Try again later.")
     if code == "InvalidParameterException":

@@ -3,7 +3,6 @@
 import functools
 import posixpath
 import random
-import re
 import tarfile
 import tempfile
 import time
@@ -22,10 +21,6 @@ from .description import Description, details_of, secrets_of
 from .s3 import download_file, download_into
 from .streams import Streams
 
-NAME_OR_ARN = re.compile(
-    r"(arn:[a-z-]+:sagemaker:(?P<region>[a-z0-9-]+):\d{12}:training-job/)?"
-    r"(?P<name>[A-Za-z0-9][A-Za-z0-9-]{0,62})"
-)
 _MOST_RETRIES = 12
 _LONGEST_BACK_OFF = 12
 _ROUNDS_AFTER_THE_END = 3
@@ -40,13 +35,6 @@ class SageMakerJob(JobHandle):
         self.name = name
         self._aws = aws
         self._has_answered = False
-
-    @classmethod
-    def named(cls, name: str, region: str | None = None) -> "SageMakerJob":
-        found = NAME_OR_ARN.fullmatch(name)
-        if not found:
-            raise JobError(f"{name!r} is not the name or the ARN of a training job.")
-        return cls(found["name"], Aws(found["region"] or region))
 
     def __repr__(self) -> str:
         return f"<SageMakerJob {self.name}>"

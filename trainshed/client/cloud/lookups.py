@@ -14,18 +14,9 @@ from ...supervise.code.s3 import split_uri
 from ..jobfile.document import Keys
 from ..jobfile.job_file import JobFile
 from ..terminal import say
+from . import rules
 from .aws import Aws, Denied, Missing, explained
-from .rules import (
-    Outlook,
-    architecture,
-    check_architecture,
-    check_cuda,
-    has_gpus,
-    has_neuron_chips,
-    has_v100s,
-    instance_types,
-    training_types,
-)
+from .rules import Outlook, architecture, check_image, has_gpus, instance_types, training_types
 from .s3 import as_folder, names_beginning
 from .target import ECR_IMAGE, Target, image_keys
 
@@ -112,7 +103,7 @@ def _check_image(file: JobFile, target: Target, aws: Aws) -> None:
     with _looking(file, image_keys(file), thing, "ecr:BatchGetImage", hint):
         content = manifest(image["digest"])
         if digests := _digests_by_architecture(content):
-            check_architecture(file, list(digests))
+            check_image(file, list(digests))
             content = manifest(digests[architecture(types[0])])
     if not (content and "config" in content and any(map(_suits_few_images, types))):
         return
@@ -133,7 +124,7 @@ def _digests_by_architecture(manifest: Any) -> dict[str, str]:
 
 
 def _suits_few_images(name: str) -> bool:
-    return has_v100s(name) or has_neuron_chips(name) or architecture(name) != "amd64"
+    return name.startswith((rules.V100, *rules.NEURON)) or architecture(name) != "amd64"
 
 
 def _check_build(file: JobFile, url: str) -> None:
@@ -145,9 +136,7 @@ def _check_build(file: JobFile, url: str) -> None:
     except (OSError, ValueError, KeyError) as error:
         say(f"Warning: the image's architecture and CUDA version are not checked: {error}")
         return
-    check_architecture(file, [built_for])
-    if version := labels.get(CUDA_LABEL):
-        check_cuda(file, version)
+    check_image(file, [built_for], labels.get(CUDA_LABEL) or "")
 
 
 def _check_instances(file: JobFile, target: Target, outlook: Outlook, aws: Aws) -> None:

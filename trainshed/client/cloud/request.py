@@ -25,21 +25,19 @@ def build_request(
         for name, channel in file.channels.items()
     }
     if file.script:
-        source = (
-            file.source if isinstance(file.source, str) else target.source_folder + SOURCE_ARCHIVE
-        )
+        uploaded = target.source_folder + SOURCE_ARCHIVE
+        source = file.source if isinstance(file.source, str) else uploaded
         if options.network_isolation:  # The container cannot reach S3, so SageMaker brings it.
             channels[CODE_CHANNEL] = ChannelSource(s3=source)
             source = str(layout.data / CODE_CHANNEL)
-        for key, text in (
-            (SOURCE_KEY, source),
-            ("sagemaker_job_name", target.job_name),
-            ("sagemaker_region", target.region),
-        ):
-            hyperparameters[key] = json.dumps(text)
+        hyperparameters[SOURCE_KEY] = json.dumps(source)
+        hyperparameters["sagemaker_job_name"] = json.dumps(target.job_name)
+        hyperparameters["sagemaker_region"] = json.dumps(target.region)
     # Once one channel names its instance groups, SageMaker wants every channel to.
     are_assigned = any(channel.groups for channel in channels.values())
     all_groups = list(options.instance_groups) if are_assigned else []
+    inputs = [_channel(name, each, target, all_groups) for name, each in channels.items()]
+    vpc = _present(Subnets=list(target.subnets), SecurityGroupIds=list(target.security_groups))
     checkpoints = _own_folder(options.checkpoints, target, "checkpoints")
     tensorboard = _own_folder(options.tensorboard, target, "tensorboard")
     return _present(
@@ -53,14 +51,10 @@ def build_request(
         ),
         HyperParameters=hyperparameters,
         Environment=dict(file.environment),
-        InputDataConfig=[
-            _channel(name, each, target, all_groups) for name, each in channels.items()
-        ],
+        InputDataConfig=inputs,
         OutputDataConfig=_present(S3OutputPath=target.output, KmsKeyId=options.kms_key),
         ResourceConfig=_resources(file),
-        VpcConfig=_present(
-            Subnets=list(target.subnets), SecurityGroupIds=list(target.security_groups)
-        ),
+        VpcConfig=vpc,
         StoppingCondition={
             "MaxRuntimeInSeconds": options.max_run,
             **_present(

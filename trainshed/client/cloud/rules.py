@@ -22,7 +22,12 @@ _MAX_RUN = 28 * DAY
 _MAX_METRICS = 40
 _GPU_COUNTS = (8, 4, 2, 1)
 _ANY_CPUS = 8
-_RETIRED = ("ml.p2.", "ml.p3.", "ml.p3dn.")
+_K80, V100 = "ml.p2.", "ml.p3"
+NEURON = ("ml.trn", "ml.inf")
+_VPC_KEYS = (
+    "sagemaker.subnets and sagemaker.security_groups "
+    "(or SAGEMAKER_SUBNET_IDS and SAGEMAKER_SECURITY_GROUP_IDS)"
+)
 
 
 class Outlook(NamedTuple):
@@ -50,15 +55,6 @@ def training_types(file: JobFile) -> list[str]:
 
 def has_gpus(instance_type: str) -> bool:
     return re.match(r"ml\.[gp]\d", instance_type) is not None
-
-
-def has_v100s(instance_type: str) -> bool:
-    return instance_type.startswith("ml.p3")
-
-
-def has_neuron_chips(instance_type: str) -> bool:
-    """Trainium or Inferentia."""
-    return instance_type.startswith(("ml.trn", "ml.inf"))
 
 
 def architecture(instance_type: str) -> str:
@@ -104,72 +100,59 @@ def check_target(file: JobFile, target: Target) -> None:
         given = "subnets" if target.subnets else "security_groups"
         raise file.places.error(("sagemaker", given), f"a VPC needs both {_VPC_KEYS}.")
     for name in () if target.subnets else target.file_systems:
-        problem = (
-            f"{name} is on a file system, which only a job in its VPC reaches. Set {_VPC_KEYS}."
-        )
-        raise file.places.error(("channels", name), problem)
+        problem = f"{name} is on a file system, which only a job in its VPC reaches."
+        raise file.places.error(("channels", name), f"{problem} Set {_VPC_KEYS}.")
     image = ECR_IMAGE.fullmatch(target.image)
     assert image
     if image["repository"].rpartition("/")[2] == "trainshed":
-        words = (image["tag"] or "").split("-")
-        if words[0] in ("cpu", "gpu"):
-            check_architecture(file, ["amd64"])
-            _refuse_neuron_chips(file)
-        if words[0] == "gpu":
-            is_12 = "cuda12" in words or "tensorflow" in words  # TensorFlow has no other build.
-            check_cuda(file, "12" if is_12 else "13")
-        elif words[0] == "cpu" and any(map(has_gpus, training_types(file))):
-            problem = f"{target.image} cannot use the GPUs that you would pay for."
-            if not file.sagemaker.image:  # It is the default, or was named for rehearsals.
-                remedy = "Set sagemaker.image to trainshed:gpu, or to this image if you mean it."
-                raise file.places.error(("image",), f"{problem} {remedy}")
-            say(f"Warning: {problem}")
+        _check_our_image(file, target.image, tag_words=(image["tag"] or "").split("-"))
     for name in sorted(set(instance_types(file).values())):
-        if name.startswith(_RETIRED):
+        if name.startswith((_K80, V100)):
             say(
                 f"Warning: AWS has retired {name}'s family from EC2, so the job may never get a "
                 "host. ml.g5, ml.g6e and ml.p4d are current."
             )
 
 
-def check_architecture(file: JobFile, built_for: Sequence[str]) -> None:
-    for keys, instance_type in instance_types(file).items():
-        if architecture(instance_type) not in built_for:
-            raise file.places.error(
-                keys,
-                f"{instance_type} runs {architecture(instance_type)} images, and this one is for "
-                f"{' and '.join(built_for)}. Use another instance type, or another image.",
+def check_image(file: JobFile, architectures: Sequence[str], build: str = "") -> None:
+    """`build` is known only of trainshed's own images: cpu, or the version of CUDA."""
+    has_cuda = build not in ("", "cpu")
+    for keys, name in instance_types(file).items():
+        if architecture(name) not in architectures:
+            problem = (
+                f"{name} runs {architecture(name)} images, and this one is for "
+                f"{' and '.join(architectures)}. Use another instance type, or another image."
             )
-
-
-def _refuse_neuron_chips(file: JobFile) -> None:
-    for keys, instance_type in instance_types(file).items():
-        if has_neuron_chips(instance_type):
-            raise file.places.error(
-                keys,
-                f"this image cannot use the chips of {instance_type}, and would train on its "
-                "CPUs. Use an instance type with GPUs, or your own image with AWS's Neuron SDK.",
+        elif build and name.startswith(NEURON):
+            problem = (
+                f"this image cannot use the chips of {name}, and would train on its "
+                "CPUs. Use an instance type with GPUs, or your own image with AWS's Neuron SDK."
             )
-
-
-def check_cuda(file: JobFile, version: str) -> None:
-    _refuse_neuron_chips(file)
-    for keys, instance_type in instance_types(file).items():
-        if instance_type.startswith("ml.p2."):
-            problem = f"{instance_type} has K80 GPUs, which CUDA {version} does not support."
-            raise file.places.error(keys, problem)
-        if has_v100s(instance_type) and version != "12":
-            raise file.places.error(
-                image_keys(file) if image_keys(file) in file.places else keys,
-                f"{instance_type} has V100 GPUs, for which a CUDA {version} image has no kernels. "
-                "Use trainshed:gpu-cuda12, or a newer instance type.",
+        elif has_cuda and name.startswith(_K80):
+            problem = f"{name} has K80 GPUs, which CUDA {build} does not support."
+        elif has_cuda and name.startswith(V100) and build != "12":
+            keys = image_keys(file) if image_keys(file) in file.places else keys
+            problem = (
+                f"{name} has V100 GPUs, for which a CUDA {build} image has no kernels. "
+                "Use trainshed:gpu-cuda12, or a newer instance type."
             )
+        else:
+            continue
+        raise file.places.error(keys, problem)
 
 
-_VPC_KEYS = (
-    "sagemaker.subnets and sagemaker.security_groups "
-    "(or SAGEMAKER_SUBNET_IDS and SAGEMAKER_SECURITY_GROUP_IDS)"
-)
+def _check_our_image(file: JobFile, image: str, tag_words: list[str]) -> None:
+    if tag_words[0] == "gpu":
+        is_12 = "cuda12" in tag_words or "tensorflow" in tag_words  # TensorFlow has no other build.
+        check_image(file, ["amd64"], "12" if is_12 else "13")
+    elif tag_words[0] == "cpu":
+        check_image(file, ["amd64"], "cpu")
+        if any(map(has_gpus, training_types(file))):
+            problem = f"{image} cannot use the GPUs that you would pay for."
+            if not file.sagemaker.image:  # It is the default, or was named for rehearsals.
+                remedy = "Set sagemaker.image to trainshed:gpu, or to this image if you mean it."
+                raise file.places.error(("image",), f"{problem} {remedy}")
+            say(f"Warning: {problem}")
 
 
 def _conflicts(file: JobFile) -> Iterator[tuple[str, str]]:

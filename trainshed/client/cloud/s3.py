@@ -12,14 +12,8 @@ from typing import Any
 
 from boto3.exceptions import Boto3Error
 from boto3.s3.transfer import ProgressCallbackInvoker, TransferConfig, create_transfer_manager
+from rich import progress
 from rich.console import Console
-from rich.progress import (
-    BarColumn,
-    DownloadColumn,
-    Progress,
-    TimeRemainingColumn,
-    TransferSpeedColumn,
-)
 from s3transfer.exceptions import RetriesExceededError
 
 from ...contract.checksums import checksum
@@ -121,11 +115,8 @@ def _pages(aws: Aws, bucket: str, prefix: str, **options: str) -> Any:
 
 
 def _objects(page: Any, prefix: str) -> dict[str, int]:
-    return {
-        item["Key"]: item["Size"]
-        for item in page.get("Contents", [])
-        if item["Key"].startswith(prefix) and not item["Key"].endswith("/")
-    }
+    sizes = {item["Key"]: item["Size"] for item in page.get("Contents", [])}
+    return {key: sizes[key] for key in sizes if key.startswith(prefix) and not key.endswith("/")}
 
 
 def _parent(key: str) -> str:
@@ -156,8 +147,9 @@ def _fetch(aws: Aws, uri: str, sizes: dict[str, int], paths: dict[str, Path], fo
 @contextlib.contextmanager
 def _transfers(aws: Aws, size: int) -> Iterator[tuple[Any, list[Any]]]:
     """A transfer manager, and the subscribers that move the bar."""
-    columns = (BarColumn(), DownloadColumn(), TransferSpeedColumn(), TimeRemainingColumn())
-    bar = Progress(*columns, console=Console(stderr=True), disable=not sys.stderr.isatty())
+    columns = [progress.BarColumn(), progress.DownloadColumn()]
+    columns += [progress.TransferSpeedColumn(), progress.TimeRemainingColumn()]
+    bar = progress.Progress(*columns, console=Console(stderr=True), disable=not sys.stderr.isatty())
     task = bar.add_task("", total=size)
     try:
         with bar, create_transfer_manager(aws.client("s3"), TransferConfig()) as manager:

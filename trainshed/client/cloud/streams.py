@@ -1,5 +1,6 @@
 """Reads all of a job's CloudWatch streams, each from where it left off."""
 
+import contextlib
 import heapq
 import math
 import re
@@ -43,22 +44,15 @@ class Streams:
 
     def _names(self) -> Iterator[str]:
         """A host's stream appears with its first line, and a spot restart brings new ones."""
-        more: dict[str, str] = {}
-        while True:
-            try:
-                page = self._call(
-                    "describe_log_streams",
-                    logGroupName=GROUP,
-                    logStreamNamePrefix=self._prefix,
-                    **more,
-                )
-            except Missing:  # The group comes with the account's first job.
-                return
-            names = (stream["logStreamName"] for stream in page["logStreams"])
-            yield from (name for name in names if not name.endswith(_DEBUGGING_AGENT))
-            if not page.get("nextToken"):
-                return
-            more = {"nextToken": page["nextToken"]}
+        asked = {"logGroupName": GROUP, "logStreamNamePrefix": self._prefix}
+        with contextlib.suppress(Missing):  # The group comes with the account's first job.
+            while True:
+                page = self._call("describe_log_streams", **asked)
+                names = (stream["logStreamName"] for stream in page["logStreams"])
+                yield from (name for name in names if not name.endswith(_DEBUGGING_AGENT))
+                if not page.get("nextToken"):
+                    return
+                asked["nextToken"] = page["nextToken"]
 
     def _events(self, name: str, until: float) -> Iterator[tuple[int, LogLine]]:
         host = re.sub(r"-\d{9,}$", "", name.removeprefix(self._prefix))

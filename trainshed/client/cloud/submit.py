@@ -2,7 +2,6 @@
 
 import tempfile
 from pathlib import Path
-from typing import NamedTuple
 
 from ...contract.errors import JobError
 from ..jobfile.job_file import JobFile
@@ -22,36 +21,25 @@ MAX_SOURCE_BYTES = 2 * 10**9
 _DATA_FOLDER = "trainshed-data"
 
 
-class _Checked(NamedTuple):
-    target: Target
-    outlook: Outlook
-
-    def request(self, file: JobFile, uploads: dict[str, str]) -> Request:
-        metrics = metrics_to_define(file, self.outlook.plan)
-        request = build_request(file, self.target, uploads, metrics)
-        check_limits(request, file)
-        return request
-
-
 def offline_request(file: JobFile) -> Request:
     """The request, with no credentials and no network. So code that is elsewhere stays unseen."""
-    checked = _check(file, Aws(file.sagemaker.region), offline=True)
+    target, outlook = _check(file, Aws(file.sagemaker.region), offline=True)
     if isinstance(file.source, Path):
         with gathered_code(file) as (_, code):
             _weigh_source(file, code)
-    return checked.request(file, _destinations(file, checked.target, _local_data(file)))
+    return _request(file, target, outlook, _destinations(file, target, _local_data(file)))
 
 
 def submit_job(file: JobFile, aws: Aws, *, lookups: bool = True) -> SageMakerJob:
-    checked = _check(file, aws, offline=False)
-    target, kms_key = checked.target, file.sagemaker.kms_key
+    target, outlook = _check(file, aws, offline=False)
+    kms_key = file.sagemaker.kms_key
     with gathered_code(file) as (_, code):
         _weigh_source(file, code)
         data = _local_data(file)
         if lookups:
-            look_up(file, target, checked.outlook, aws)
+            look_up(file, target, outlook, aws)
         uploads = _destinations(file, target, data)
-        request = checked.request(file, uploads)
+        request = _request(file, target, outlook, uploads)
         if not file.sagemaker.output:
             ensure_default_bucket(target, aws)
         if code:
@@ -63,14 +51,20 @@ def submit_job(file: JobFile, aws: Aws, *, lookups: bool = True) -> SageMakerJob
     return _create(request, file, aws)
 
 
-def _check(file: JobFile, aws: Aws, offline: bool) -> _Checked:
+def _check(file: JobFile, aws: Aws, offline: bool) -> tuple[Target, Outlook]:
     check_options(file)
-    checked = _Checked(outlook=plan_ahead(file), target=find_target(file, aws, offline=offline))
+    outlook, target = plan_ahead(file), find_target(file, aws, offline=offline)
     # Large data takes long to read, so the rest of the request is checked before that.
     unread = [name for name, channel in file.channels.items() if channel.path_to_upload]
-    checked.request(file, dict.fromkeys(unread, checked.target.output))
-    check_target(file, checked.target)
-    return checked
+    _request(file, target, outlook, dict.fromkeys(unread, target.output))
+    check_target(file, target)
+    return target, outlook
+
+
+def _request(file: JobFile, target: Target, outlook: Outlook, uploads: dict[str, str]) -> Request:
+    request = build_request(file, target, uploads, metrics_to_define(file, outlook.plan))
+    check_limits(request, file)
+    return request
 
 
 def _weigh_source(file: JobFile, code: Files) -> None:
@@ -79,11 +73,9 @@ def _weigh_source(file: JobFile, code: Files) -> None:
     size, largest = total_bytes(code), max(code, key=lambda name: code[name].stat().st_size)
     summary = f"{amount(len(code), size)}; the largest is {largest}"
     if size > MAX_SOURCE_BYTES:
-        raise file.places.error(
-            ("source",),
-            f"the source is over the limit of 2 GB: {summary}. "
-            "Make data a channel, or list it in .trainshedignore.",
-        )
+        problem = f"the source is over the limit of 2 GB: {summary}."
+        remedy = "Make data a channel, or list it in .trainshedignore."
+        raise file.places.error(("source",), f"{problem} {remedy}")
     say(f"Source: {summary}")
 
 

@@ -78,9 +78,8 @@ def _or_variable(given: tuple[str, ...] | None, variable: str) -> tuple[str, ...
 def _role(file: JobFile, aws: Aws, offline: bool) -> str:
     role, at = file.sagemaker.role or os.environ.get("SAGEMAKER_ROLE"), ("sagemaker", "role")
     if not role:
-        raise file.places.error(
-            at, "the job needs an IAM role. Set sagemaker.role or SAGEMAKER_ROLE."
-        )
+        problem = "the job needs an IAM role. Set sagemaker.role or SAGEMAKER_ROLE."
+        raise file.places.error(at, problem)
     if _ROLE_ARN.fullmatch(role):
         return role
     if not re.fullmatch(r"[\w+=,.@-]{1,64}", role, re.ASCII):

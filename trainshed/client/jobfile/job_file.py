@@ -27,7 +27,7 @@ _GROUPS_KEY = "sagemaker_distribution_instance_groups"
 
 @dataclass(frozen=True)
 class JobFile:
-    """A `JobSpec` with its paths resolved and its defaults filled in."""
+    """A `JobSpec` with its defaults filled in, and in the terms that SageMaker has."""
 
     path: Path
     name: str
@@ -105,13 +105,13 @@ def _read(job: Path | Mapping[str, Any], overrides: Sequence[Override]) -> JobFi
     document = Document(content, path)
     for override in overrides:
         apply(override, document)
-    spec, places = validate(document), document.places
+    spec, places = validate(document, path.parent), document.places
 
-    source, entry = None, None
-    if spec.script and (spec.source or not from_request):
-        source = _source(spec.source or ".", path, places)
-        if isinstance(source, Path):
-            entry = entry_in(source, spec.script, places)
+    source, entry = spec.source, None
+    if spec.script and not source and not from_request:
+        source = path.parent.resolve()
+    if spec.script and isinstance(source, Path):
+        entry = entry_in(source, spec.script, places)
     default_name = re.sub("[^A-Za-z0-9]+", "-", path.stem)[:63].strip("-") or "job"
     file = JobFile(
         path=path,
@@ -122,7 +122,7 @@ def _read(job: Path | Mapping[str, Any], overrides: Sequence[Override]) -> JobFi
         source=source,
         entry=entry,
         hyperparameters=_hyperparameters(spec),
-        channels={name: _channel(name, each, path, places) for name, each in spec.channels.items()},
+        channels=spec.channels,
         environment=spec.environment,
         sagemaker=spec.sagemaker,
         places=places,
@@ -146,37 +146,6 @@ def _hyperparameters(spec: JobSpec) -> dict[str, str]:
     if spec.sagemaker.training_groups:
         sent[_GROUPS_KEY] = json.dumps(spec.sagemaker.training_groups)
     return sent
-
-
-def _source(source: str | GitSource, path: Path, places: Places) -> Path | GitSource | str:
-    if isinstance(source, GitSource):
-        if ":" in source.git:
-            return source
-        return GitSource(git=str(_resolve(source.git, path)), ref=source.ref)
-    if source.startswith("s3://"):
-        return source
-    folder = _resolve(source, path)
-    if not folder.is_dir():
-        problem = f"source: expected a folder at {folder}, but got {source!r}."
-        raise places.error(("source",), problem)
-    return folder
-
-
-def _channel(name: str, channel: ChannelSource, path: Path, places: Places) -> ChannelSource:
-    if channel.local:
-        channel = channel.model_copy(update={"local": _resolve(channel.local, path)})
-    local = channel.path_to_upload
-    if local and not (local.is_dir() or local.is_file()):
-        problem = f"{name}: expected a folder or a file at {local}."
-        raise places.error(("channels", name, "local"), problem)
-    return channel
-
-
-def _resolve(given: str | Path, job_path: Path) -> Path:
-    try:
-        return (job_path.parent / Path(given).expanduser()).resolve()
-    except (RuntimeError, ValueError, OSError) as error:
-        raise JobError(f"{job_path}: {str(given)!r} is not a path: {error}") from None
 
 
 def _load(path: Path) -> yaml.Node | Mapping[str, Any]:

@@ -45,6 +45,9 @@ class Rehearsal:
         group, channels = self.group_of(host), self.file.channels.items()
         return {name: each for name, each in channels if not each.groups or group in each.groups}
 
+    def read_only_channels(self, host: str) -> list[str]:
+        return [name for name, channel in self.channels_of(host).items() if channel.is_read_only]
+
     def share_of(self, host: str, channel: str, files: Mapping[str, Path]) -> Mapping[str, Path]:
         if not self.file.channels[channel].sharded:
             return files
@@ -98,24 +101,22 @@ class Rehearsal:
         return range(first, first + self.machine.gpus)
 
     def _plan(self, host: str, variables: dict[str, str]) -> Plan:
-        try:
-            return make_plan(self._job(host, variables), self.machine, self.file.entry)
-        except JobError as error:
-            raise self.file.locate(error) from None
-
-    def _job(self, host: str, variables: dict[str, str]) -> Job:
         layout, origin = Layout(), self.file.path
         environment = {"PATH": os.defpath, **self.file.environment, **variables}
-        hyperparameters = check_hyperparameters(self.file.hyperparameters, origin)
-        return Job(
-            layout=layout,
-            cluster=parse_cluster(self.resource_config(host), origin),
-            hyperparameters=hyperparameters,
-            channels=parse_channels(self.input_data_config(host), layout, origin),
-            settings=read_settings(hyperparameters, environment),
-            checkpoints=layout.checkpoints,
-            environment=environment,
-        )
+        try:
+            hyperparameters = check_hyperparameters(self.file.hyperparameters, origin)
+            job = Job(
+                layout=layout,
+                cluster=parse_cluster(self.resource_config(host), origin),
+                hyperparameters=hyperparameters,
+                channels=parse_channels(self.input_data_config(host), layout, origin),
+                settings=read_settings(hyperparameters, environment),
+                checkpoints=layout.checkpoints,
+                environment=environment,
+            )
+            return make_plan(job, self.machine, self.file.entry)
+        except JobError as error:
+            raise self.file.locate(error) from None
 
 
 def container_rehearsal(file: JobFile, cpus: int, gpus: int) -> Rehearsal:

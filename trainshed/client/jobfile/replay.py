@@ -79,9 +79,8 @@ def instances(resources: Mapping[str, Any]) -> list[tuple[str, int]]:
         return [(group["InstanceType"], group["InstanceCount"]) for group in groups]
     asked = {**resources, **(resources.get("InstancePreferences") or [{}])[0]}
     instance_type = resources.get("SelectedInstanceType") or asked.get("InstanceType", "")
-    return [
-        (instance_type, resources.get("SelectedInstanceCount") or asked.get("InstanceCount", 1))
-    ]
+    count = resources.get("SelectedInstanceCount") or asked.get("InstanceCount", 1)
+    return [(instance_type, count)]
 
 
 def metric_definitions(request: Mapping[str, Any]) -> dict[str, str]:

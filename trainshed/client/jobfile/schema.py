@@ -9,14 +9,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    ValidationError,
-    ValidationInfo,
-    model_validator,
-)
+import pydantic
+from pydantic import AfterValidator, BeforeValidator, ValidationInfo
 
 from ...contract.errors import suggest
 from ...contract.hyperparameters import fits_in_argument
@@ -160,15 +154,29 @@ def _channel(value: Value) -> Value:
     return _without_nulls(long_channel(value))
 
 
-def _source(value: Value, info: ValidationInfo) -> "str | GitSource":
+def _resolved(path: Path | str, info: ValidationInfo) -> Path:
+    """The context is the job file's folder."""
+    try:
+        return Path(info.context or "", Path(path).expanduser()).resolve()
+    except (RuntimeError, ValueError, OSError) as error:
+        raise _Refusal(f"{str(path)!r} is not a path: {error}") from None
+
+
+def _repository(text: str, info: ValidationInfo) -> str:
+    return text if ":" in text else str(_resolved(text, info))
+
+
+def _source(value: Value, info: ValidationInfo) -> "Path | GitSource | str":
     if isinstance(value, dict):
-        return GitSource.model_validate(_without_nulls(value))
+        return GitSource.model_validate(_without_nulls(value), context=info.context)
     text = _single(value, info)
     if text.startswith("s3://"):
         return s3_uri(text)
     if "://" in text:
         raise ValueError("a folder, an s3:// URI or {git: URL, ref: REF}")
-    return text
+    if not (folder := _resolved(text, info)).is_dir():
+        raise ValueError(f"a folder at {folder}")
+    return folder
 
 
 # Of two such validators, the later one runs first.
@@ -178,16 +186,17 @@ Seconds = Annotated[int, _parsed_by(_seconds, float | str)]
 Hosts = Annotated[int, _parsed_by(whole_number(1, MAX_HOSTS), int)]
 S3Uri = Annotated[str, _parsed_by(s3_uri)]
 SwitchOrUri = Annotated[bool | str, _parsed_by(_switch_or_uri, bool | str)]
+S3Type = Annotated[str, _one_of("S3Prefix", "ManifestFile", "AugmentedManifestFile")]
 MountPath = Annotated[str, _parsed_by(_absolute)]
 Names = Annotated[tuple[str, ...], BeforeValidator(_names, json_schema_input_type=list[str] | str)]
 Scalar = Annotated[str, _parsed_by(str, str | float | bool)]
 Hyperparameter = Annotated[str, BeforeValidator(_hyperparameter, json_schema_input_type=Any)]
 
 
-class Section(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
+class Section(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(frozen=True, extra="forbid")
 
-    @model_validator(mode="before")
+    @pydantic.model_validator(mode="before")
     @classmethod
     def _refuse_unknown_keys(cls, given: Any) -> Any:
         known = list(cls.model_fields)
@@ -199,7 +208,7 @@ class Section(BaseModel):
 
 
 class ChannelSource(Section):
-    local: Path | None = None
+    local: Annotated[Path, AfterValidator(_resolved)] | None = None
     """What `run` uses. `submit` uploads it, unless the data has a place in AWS."""
     s3: S3Uri | None = None
     fsx: MountPath | None = None
@@ -208,9 +217,7 @@ class ChannelSource(Section):
     access: Annotated[str, _one_of("ro", "rw")] = "ro"
     mode: Annotated[str, _one_of("File", "FastFile", "Pipe")] = "File"
     sharded: Switch = False
-    s3_type: Annotated[str, _one_of("S3Prefix", "ManifestFile", "AugmentedManifestFile")] = (
-        "S3Prefix"
-    )
+    s3_type: S3Type = "S3Prefix"
     attributes: Names = ()
     content_type: str | None = None
     compression: Annotated[str, _one_of("None", "Gzip")] = "None"
@@ -255,11 +262,13 @@ class ChannelSource(Section):
             return "mode", "FastFile mode takes a prefix, and no manifest."
         if is_augmented and not (self.mode == "Pipe" and self.attributes):
             return "s3_type", "an AugmentedManifestFile needs Pipe mode and its attributes."
+        if (path := self.path_to_upload) and not (path.is_dir() or path.is_file()):
+            return "local", f"expected a folder or a file at {path}."
         return None
 
 
 class GitSource(Section):
-    git: str
+    git: Annotated[str, AfterValidator(_repository)]
     ref: str = "HEAD"
 
 
@@ -297,9 +306,7 @@ class SageMakerOptions(Section):
     metrics: dict[str, Annotated[str, _parsed_by(_metric_regex)]] = {}
 
 
-Channel = Annotated[
-    ChannelSource, BeforeValidator(_channel, json_schema_input_type=ChannelSource | str)
-]
+_CHANNEL = BeforeValidator(_channel, json_schema_input_type=ChannelSource | str)
 
 
 class JobSpec(Section):
@@ -309,11 +316,11 @@ class JobSpec(Section):
     image: Annotated[str, _SINGLE] = "trainshed:cpu"
     model: Annotated[str | None, _SINGLE] = None
     script: Annotated[str | None, _SINGLE] = None
-    source: Annotated[str | GitSource | None, BeforeValidator(_source)] = None
+    source: Annotated[str | Path | GitSource | None, BeforeValidator(_source)] = None
     hosts: Annotated[Hosts, _SINGLE] = 1
     distribution: Annotated[str, _one_of("none", *DISTRIBUTION_KEYS), _SINGLE] = "none"
     hyperparameters: Annotated[dict[str, Hyperparameter], _TABLE] = {}
-    channels: Annotated[dict[str, Channel], _TABLE] = {}
+    channels: Annotated[dict[str, Annotated[ChannelSource, _CHANNEL]], _TABLE] = {}
     settings: Annotated[dict[str, Hyperparameter], _TABLE] = {}
     environment: Annotated[dict[str, Scalar], BeforeValidator(_variables), _TABLE] = {}
     sagemaker: Annotated[SageMakerOptions, BeforeValidator(_without_nulls)] = SageMakerOptions()
@@ -322,7 +329,7 @@ class JobSpec(Section):
     def hosts_in_groups(self) -> int:
         return sum(group.hosts for group in self.sagemaker.instance_groups.values())
 
-    @model_validator(mode="after")
+    @pydantic.model_validator(mode="after")
     def _refuse_conflicts(self) -> "JobSpec":
         given, in_groups = self.model_fields_set, self.hosts_in_groups
         if self.model and self.script:
@@ -352,10 +359,11 @@ class JobSpec(Section):
                 raise _Refusal(problem + suggest(name, known), *keys)
 
 
-def validate(document: Document) -> JobSpec:
+def validate(document: Document, folder: Path) -> JobSpec:
+    """Paths in the job are relative to `folder`."""
     try:
-        return JobSpec.model_validate(document.root)
-    except ValidationError as invalid:
+        return JobSpec.model_validate(document.root, context=folder)
+    except pydantic.ValidationError as invalid:
         error = invalid.errors()[0]
     keys: Keys = tuple(key for key in error["loc"] if isinstance(key, str))
     cause = error.get("ctx", {}).get("error")

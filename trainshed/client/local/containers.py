@@ -19,9 +19,8 @@ from ...contract.machine import count_gpus, visible_gpu
 from ..jobfile.job_file import JobFile
 from ..jobfile.rehearsal import Rehearsal, container_rehearsal
 from . import sync_agent
-from .channel_folders import read_only_folders
-from .data_mounts import DataMounts, bind
 from .folder import RunFolder
+from .lenders import DataMounts, bind
 
 LABEL = "trainshed.run"
 # torch looks up names that do not exist, and by default each takes 10 s to fail without a network.
@@ -30,41 +29,35 @@ _RUN_FOLDER = Path("/run-folder")
 
 
 class Container:
-    def __init__(self, container: Any) -> None:
-        self._container = container
+    def __init__(self, container: Any, its_input: Any = None) -> None:
+        self._container, self._input = container, its_input
 
     def output(self) -> Iterator[bytes]:
+        """Both streams, in chunks, until it ends."""
         yield from self._container.logs(stream=True, follow=True)
 
     def wait(self) -> int:
         return int(self._container.wait()["StatusCode"])
 
     def stop(self) -> None:
-        self._signal("SIGTERM")
+        with contextlib.suppress(APIError):  # It has already ended.
+            self._container.kill("SIGTERM")
 
     def kill(self) -> None:
-        self._signal("SIGKILL")
+        with contextlib.suppress(APIError):
+            self._container.kill("SIGKILL")
 
     def freeze(self) -> None:
         with contextlib.suppress(APIError):
             self._container.pause()
 
     def kill_worker(self, pid: int) -> None:
+        """`pid` is as the host itself sees it."""
         with contextlib.suppress(APIError):
             self._container.exec_run(["sh", "-c", f"kill -9 {pid:d}"])
 
-    def _signal(self, name: str) -> None:
-        with contextlib.suppress(APIError):  # It has already ended.
-            self._container.kill(name)
-
-
-class AgentContainer(Container):
-    def __init__(self, container: Any) -> None:
-        super().__init__(container)
-        self._input = container.attach_socket(params={"stdin": 1, "stream": 1})
-        container.start()
-
     def close_input(self) -> None:
+        """The agent's cue to finish. This command's end gives it too, so none is left behind."""
         connection = socket.socket(fileno=os.dup(self._input.fileno()))
         with connection, contextlib.suppress(OSError):  # It has already ended.
             connection.shutdown(socket.SHUT_RDWR)
@@ -114,6 +107,7 @@ class Containers:
         return container_rehearsal(file, self._info["NCPU"], count_gpus(os.environ))
 
     def check_idle(self, folder: RunFolder) -> None:
+        """Refuses a folder whose hosts have outlived the command that started them."""
         labelled: dict[str, Any] = {"label": f"{LABEL}={folder.path}"}
         if left := self._client.containers.list(filters=labelled, sparse=True):
             raise folder.in_use("stop it: docker stop " + " ".join(each.short_id for each in left))
@@ -134,69 +128,56 @@ class Containers:
             return False
         return True
 
-    def start_agent(self, rehearsal: Rehearsal, folder: RunFolder) -> AgentContainer:
+    def start_agent(self, rehearsal: Rehearsal, folder: RunFolder) -> Container:
         """In a container, since this user may not touch the files and folders that root makes."""
         synced = (path.relative_to(folder.path) for path in folder.synced(rehearsal.hosts))
-        try:
-            container = self._client.containers.create(
-                self._image,
-                ["-I", "-c", inspect.getsource(sync_agent), *map(str, synced)],
-                entrypoint="python3",
-                name=f"{self._name}-agent",
-                labels={LABEL: str(folder.path)},
-                mounts=[bind(folder.path, _RUN_FOLDER)],
-                working_dir=str(_RUN_FOLDER),
-                user="0",
-                network_mode="none",
+        with _starting("the checkpoints' agent"):
+            container = self._create(
+                "agent",
+                folder,
+                command=["-I", "-c", inspect.getsource(sync_agent), *map(str, synced)],
                 stdin_open=True,
+                **_as_root_in(folder, "python3"),
             )
-            self._containers.append(container)
-            return AgentContainer(container)
-        except APIError as error:
-            raise JobError(
-                f"Docker could not start the checkpoints' agent: {error.explanation}"
-            ) from None
+            its_input = container.attach_socket(params={"stdin": 1, "stream": 1})
+            container.start()
+        return Container(container, its_input)
 
     def start(self, rehearsal: Rehearsal, folder: RunFolder, host: str) -> Container:
         inside, outside = Layout(), folder.layout(host)
         mounts = [bind(outside.root, inside.root), bind(outside.checkpoints, inside.checkpoints)]
         assert self._data
         mounts += self._data.for_host_with(rehearsal.channels_of(host))
-        for channel in read_only_folders(rehearsal, host, outside):
-            if channel.name not in self._data.channels:
-                mounts.append(bind(channel, inside.data / channel.name, read_only=True))
+        for name in rehearsal.read_only_channels(host):
+            if name not in self._data.channels:
+                mounts.append(bind(outside.data / name, inside.data / name, read_only=True))
         gpus = [visible_gpu(index, os.environ) for index in rehearsal.gpus_of(host)]
-        try:
-            self._network = self._network or self._client.networks.create(
-                self._name, labels={LABEL: str(folder.path)}
-            )
-            container = self._client.containers.create(
-                self._image,
-                ["train"],
-                name=f"{self._name}-{host}",
+        devices = [DeviceRequest(device_ids=gpus, capabilities=[["gpu"]])] if gpus else None
+        hint = "\nTo run without GPUs, set CUDA_VISIBLE_DEVICES to nothing." if gpus else ""
+        endpoint = self._client.api.create_endpoint_config(aliases=[host])
+        with _starting(host, hint):
+            if not self._network:
+                labels = {LABEL: str(folder.path)}
+                self._network = self._client.networks.create(self._name, labels=labels)
+            container = self._create(
+                host,
+                folder,
+                command=["train"],
                 hostname=host,
-                labels={LABEL: str(folder.path)},
                 environment=rehearsal.environment(),
                 mounts=mounts,
                 network=self._name,
-                networking_config={
-                    self._name: self._client.api.create_endpoint_config(aliases=[host])
-                },
+                networking_config={self._name: endpoint},
                 dns_opt=_DNS_OPTIONS,
                 # Only a ceiling. Docker's 64 MB kills data loaders.
                 shm_size=self._info["MemTotal"] // 2,
-                device_requests=[DeviceRequest(device_ids=gpus, capabilities=[["gpu"]])]
-                if gpus
-                else None,
+                device_requests=devices,
             )
-            self._containers.append(container)
             container.start()
-        except APIError as error:
-            hint = "\nTo run without GPUs, set CUDA_VISIBLE_DEVICES to nothing." if gpus else ""
-            raise JobError(f"Docker could not start {host}: {error.explanation}{hint}") from None
         return Container(container)
 
     def clean_up(self, folder: RunFolder) -> None:
+        """Ends and removes all that was started, and gives the run's files to the caller."""
         containers, network = self._containers, self._network
         self._containers, self._network = [], None
         for container in containers:
@@ -206,21 +187,26 @@ class Containers:
             with contextlib.suppress(DockerException):
                 network.remove()
         # The job ran as root, as on SageMaker. A rootless engine has already mapped that to us.
-        if _has_foreign_files(folder.path):
-            self._client.containers.run(
-                self._image,
-                ["-hR", f"{os.getuid()}:{os.getgid()}", str(_RUN_FOLDER)],
-                entrypoint="chown",
-                user="0",
-                mounts=[bind(folder.path, _RUN_FOLDER)],
-                network_mode="none",
-                remove=True,
-            )
+        if any(path.lstat().st_uid != os.getuid() for path in folder.path.rglob("*")):
+            arguments = ["-hR", f"{os.getuid()}:{os.getgid()}", str(_RUN_FOLDER)]
+            options = _as_root_in(folder, "chown")
+            self._client.containers.run(self._image, arguments, remove=True, **options)
+
+    def _create(self, role: str, folder: RunFolder, **options: Any) -> Any:
+        name, labels = f"{self._name}-{role}", {LABEL: str(folder.path)}
+        container = self._client.containers.create(self._image, name=name, labels=labels, **options)
+        self._containers.append(container)
+        return container
 
 
-def _has_foreign_files(folder: Path) -> bool:
-    return any(
-        Path(parent, name).lstat().st_uid != os.getuid()
-        for parent, folders, files in os.walk(folder)
-        for name in folders + files
-    )
+def _as_root_in(folder: RunFolder, program: str) -> dict[str, Any]:
+    place = {"mounts": [bind(folder.path, _RUN_FOLDER)], "working_dir": str(_RUN_FOLDER)}
+    return {"entrypoint": program, "user": "0", "network_mode": "none", **place}
+
+
+@contextlib.contextmanager
+def _starting(what: str, hint: str = "") -> Iterator[None]:
+    try:
+        yield
+    except APIError as error:
+        raise JobError(f"Docker could not start {what}: {error.explanation}{hint}") from None

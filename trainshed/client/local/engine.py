@@ -1,51 +1,14 @@
-"""What `trainshed run` needs from whatever starts its hosts, and the choice of that."""
+"""The two ways to start a run's hosts, which have the same methods, and the choice of one."""
 
 import sys
-from collections.abc import Iterator
-from typing import Protocol
 
-from ..jobfile.job_file import JobFile
-from ..jobfile.rehearsal import Rehearsal
 from ..terminal import say
-from .channel_folders import Lender
-from .containers import Containers, NoEngine
-from .folder import RunFolder
-from .processes import Processes
-from .syncing import RunningAgent
+from .containers import Container, Containers, NoEngine
+from .processes import LocalProcess, Processes
 
-
-class RunningHost(Protocol):
-    def output(self) -> Iterator[bytes]:
-        """Both streams, in chunks, until the host ends."""
-
-    def wait(self) -> int:
-        """The exit code."""
-
-    def stop(self) -> None: ...
-
-    def kill(self) -> None: ...
-
-    def freeze(self) -> None: ...
-
-    def kill_worker(self, pid: int) -> None:
-        """`pid` is as the host itself sees it."""
-
-
-class Engine(Protocol):
-    def rehearse(self, file: JobFile) -> Rehearsal: ...
-
-    def check_idle(self, folder: RunFolder) -> None:
-        """Refuses a folder whose hosts have outlived the command that started them."""
-
-    def lender(self, folder: RunFolder) -> Lender:
-        """For the hosts that start next."""
-
-    def start_agent(self, rehearsal: Rehearsal, folder: RunFolder) -> RunningAgent: ...
-
-    def start(self, rehearsal: Rehearsal, folder: RunFolder, host: str) -> RunningHost: ...
-
-    def clean_up(self, folder: RunFolder) -> None:
-        """Ends and removes all that was started, and gives the run's files to the caller."""
+Engine = Containers | Processes
+Running = Container | LocalProcess
+"""A host, or the checkpoints' agent."""
 
 
 def choose_engine(name: str) -> Engine:

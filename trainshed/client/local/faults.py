@@ -4,17 +4,16 @@ import contextlib
 import enum
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from pydantic import TypeAdapter
 
-from ...contract.errors import JobError
 from ...contract.layout import Layout
 from ...contract.record import Event
 from ..terminal import say
-from .engine import RunningHost
-from .syncing import Syncing
+from .engine import Running
+from .folder import RunFolder
 
 FAULTS = {
     "stop": "stopping every host, as StopTrainingJob and a time limit do",
@@ -47,80 +46,64 @@ class Fault:
     def takes_a_host(self) -> bool:
         return self.kind in ("lose-host", "freeze-host")
 
-    def check(self, hosts: int) -> None:
-        if self.takes_a_host and hosts < 2:
-            raise JobError(f"--fault {self.kind} needs another host to notice. Add --hosts 2.")
-
 
 class Phase(enum.Enum):
     WAITING = enum.auto()
     """For the workers' start, and for any cue."""
     COUNTING = enum.auto()
     INFLICTED = enum.auto()
-    CALLED_OFF = enum.auto()
 
 
 class FaultTimer:
-    """Decides when a fault is due, and inflicts it. Other threads call only the `hear` methods."""
+    """Decides when a fault is due, and inflicts it. Other threads call only `hear_line`."""
 
-    def __init__(
-        self, fault: Fault, layouts: Mapping[str, Layout], wake: Callable[[], None]
-    ) -> None:
+    def __init__(self, fault: Fault, folder: RunFolder, hosts: Sequence[str]) -> None:
         self.fault = fault
         self.phase = Phase.WAITING
-        self._layouts, self._wake = layouts, wake
+        self._folder, self._last_host = folder, hosts[-1]
         self._is_cued = not (fault.on_line or fault.on_checkpoint)
-        self._starting = set(layouts)
+        self._starting = set(hosts)
         """The hosts whose logs have not yet reached their workers' start."""
         self._start: Event | None = None
         self._due = 0.0
-
-    def hear_checkpoint(self) -> None:
-        if self.fault.on_checkpoint:
-            self._cue()
 
     def hear_line(self, host: str, line: bytes) -> None:
         if self._is_cued or not self.fault.on_line:
             return
         if host in self._starting and line.startswith(_TRAINS_OWN):
             # These repeat the job's arguments, and are no cue. A log may lag behind the events.
-            start = _workers_start(self._layouts[host])
+            start = _workers_start(self._folder.layout(host))
             if start and line == _TRAINS_OWN + start.event.encode(errors="replace"):
                 self._starting.remove(host)
         elif os.fsencode(self.fault.on_line) in line:
-            self._cue()
+            self._is_cued = True
 
-    def call_off(self) -> None:
-        if self.phase is not Phase.INFLICTED:
-            self.phase = Phase.CALLED_OFF
-
-    def tick(self, hosts: Mapping[str, RunningHost], syncing: Syncing) -> None:
+    def tick(self, hosts: list[Running], has_checkpoint: bool, cut_off: Callable[[], None]) -> None:
+        """`cut_off` loses the uploads that are under way."""
+        if self.fault.on_checkpoint and has_checkpoint:
+            self._is_cued = True
         if self.phase is Phase.WAITING:
-            self._start = self._start or _workers_start(self._layouts[list(hosts)[-1]])
+            self._start = self._start or _workers_start(self._folder.layout(self._last_host))
             if self._start and self._is_cued:
                 self.phase, self._due = Phase.COUNTING, time.monotonic() + self.fault.after
         if self.phase is Phase.COUNTING and time.monotonic() >= self._due:
             self.phase = Phase.INFLICTED
             say(f"Fault: {FAULTS[self.fault.kind]}.")
             with contextlib.suppress(ProcessLookupError):
-                self._inflict(list(hosts.values()), syncing)
+                self._inflict(hosts, cut_off)
 
     def why_missed(self) -> str:
         if not self._is_cued and self.fault.on_line:
             return f"No line of the log contained {self.fault.on_line!r}."
         if not self._is_cued:
             return "It stored no checkpoint while it ran."
-        if not any(map(_workers_start, self._layouts.values())):
-            return "No host told of its workers' start. If they ran, rebuild the image."
+        if not _workers_start(self._folder.layout(self._last_host)):
+            return "The last host told of no workers. If it had some, rebuild the image."
         if self.fault.on_line or self.fault.on_checkpoint:
             return "Give it more to do after the cue, or lower --fault-after."
         return "Lower --fault-after, or use --fault-on-line or --fault-on-checkpoint."
 
-    def _cue(self) -> None:
-        self._is_cued = True
-        self._wake()
-
-    def _inflict(self, hosts: list[RunningHost], syncing: Syncing) -> None:
+    def _inflict(self, hosts: list[Running], cut_off: Callable[[], None]) -> None:
         assert self._start
         match self.fault.kind:
             case "kill-rank":
@@ -130,7 +113,7 @@ class FaultTimer:
             case "freeze-host":
                 hosts[-1].freeze()
             case "spot-kill":
-                syncing.cut_off()
+                cut_off()
                 # Otherwise one host would see another go, and have time to save.
                 for host in hosts:
                     host.freeze()

@@ -2,24 +2,26 @@
 
 import contextlib
 import fcntl
+import filecmp
 import json
 import os
 import shlex
 import shutil
 import tarfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...contract.config_files import read_object
 from ...contract.errors import JobError
 from ...contract.layout import Layout
 from ..jobfile.rehearsal import Rehearsal
-from ..source.files import Files
-from .merging import clash_warning, files_in, merge
+from ..source.files import Files, os_errors
+from ..terminal import say
 from .sync_agent import Store, Version, versions_in
 
 FORMAT = 1
+_MOST_NAMED = 3
 _LOCK = ".lock"
 _COMMAND = ".command"
 """The command alone locks it, where its hosts share the other. To write to it asks for a stop."""
@@ -61,18 +63,17 @@ class RunFolder:
     def claimed(self) -> Iterator[None]:
         """Refuses, and leaves as it is, a folder that is another tool's or another live run's."""
         with contextlib.ExitStack() as stack:
-            try:
+            with os_errors(f"The run's folder {self.path} cannot be set up"):
                 self._check_is_ours()
                 self.path.mkdir(parents=True, exist_ok=True)
                 lock = stack.enter_context((self.path / _LOCK).open("a"))
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                try:
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    raise self.in_use("wait for its end.") from None
                 stack.callback(fcntl.flock, lock, fcntl.LOCK_UN)
                 fcntl.flock(stack.enter_context(self._command.open("w")), fcntl.LOCK_EX)
                 stack.callback(self._command.unlink, missing_ok=True)
-            except BlockingIOError:
-                raise self.in_use("wait for its end.") from None
-            except OSError as error:
-                raise self._unusable(error) from None
             self.lock = lock.fileno()
             yield
 
@@ -85,17 +86,9 @@ class RunFolder:
             return isinstance(error, BlockingIOError)
         return False
 
-    def ask_to_stop(self) -> bool:
-        """Whether there was a command to ask."""
-        try:
-            with self._command.open("r+") as file:
-                has_command = self.has_command()
-                file.write("stop\n")
-        except FileNotFoundError:
-            return False
-        except OSError as error:
-            raise JobError(f"The run in {self.path} cannot be stopped: {error.strerror}.") from None
-        return has_command
+    def ask_to_stop(self) -> None:
+        with os_errors(f"The run in {self.path} cannot be stopped"):
+            self._command.write_text("stop\n")
 
     def is_asked_to_stop(self) -> bool:
         with contextlib.suppress(OSError):
@@ -108,7 +101,7 @@ class RunFolder:
 
     def prepare(self, rehearsal: Rehearsal, code: Files) -> None:
         """An earlier run's checkpoints stay to be resumed. The rest of it moves to earlier/N."""
-        try:
+        with os_errors(f"The run's folder {self.path} cannot be set up"):
             self._set_earlier_run_aside()
             file = rehearsal.file
             facts = {"name": file.name, "metrics": file.sagemaker.metrics}
@@ -118,8 +111,6 @@ class RunFolder:
             self._restored = versions_in(self.checkpoints)
             for host in rehearsal.hosts:
                 self._make_tree(rehearsal, host, code)
-        except OSError as error:
-            raise self._unusable(error) from None
 
     def facts(self) -> dict[str, Any]:
         """What run.json holds."""
@@ -132,12 +123,9 @@ class RunFolder:
             raise JobError(f"{self._marker} is not in format {FORMAT}. Upgrade trainshed.")
         return facts
 
-    def note_synced(self, is_synced: bool) -> None:
-        """Whether the store has all that it is meant to get from the hosts."""
-        self._write_facts(self.facts() | {"synced": is_synced})
-
-    def note_ending(self, exit_code: int, reason: str) -> None:
-        self._write_facts(self.facts() | {"exit_code": exit_code, "reason": reason})
+    def note(self, **facts: object) -> None:
+        """`synced` says whether the store has all that it is meant to get from the hosts."""
+        self._write_facts(self.facts() | facts)
 
     def forget_secrets(self, rehearsal: Rehearsal) -> None:
         """The hosts needed them while they ran. The folder may now be shared or committed."""
@@ -148,8 +136,8 @@ class RunFolder:
                 path.unlink()  # The job may have made it a link.
                 path.write_text(json.dumps(masked, indent=2) + "\n")
 
-    def collect(self, hosts: Sequence[str]) -> list[str]:
-        """Merges the hosts' models and outputs as SageMaker does, and returns any warnings."""
+    def collect(self, hosts: Sequence[str]) -> None:
+        """Merges the hosts' models and outputs as SageMaker does, and warns of what that loses."""
         layouts = [self.layout(host) for host in hosts]
         model = merge(files_in(layout.model) for layout in layouts)
         if model.files:
@@ -163,13 +151,13 @@ class RunFolder:
         saved = merge(self._written_in(layout.checkpoints) for layout in layouts)
         places = {"model": model, "output/data": output, "checkpoints": saved}
         clashes = [f"{place}/{name}" for place, each in places.items() for name in each.clashes]
-        warnings = [clash_warning(clashes)] if clashes else []
+        if clashes:
+            say(f"Warning: {clash_warning(clashes)}")
         if links := [name for name, path in saved.files.items() if path.is_symlink()]:
-            warnings.append(
-                f"the checkpoints hold links, such as {min(links)!r}. S3 has none, so do not count "
-                "on them when SageMaker resumes the job."
+            say(
+                f"Warning: the checkpoints hold links, such as {min(links)!r}. S3 has none, so do "
+                "not count on them when SageMaker resumes the job."
             )
-        return warnings
 
     def _written_in(self, disk: Path) -> Files:
         """What a host was given, and has left as it was, is not its work."""
@@ -181,9 +169,6 @@ class RunFolder:
             self.facts()
         elif self.path.exists() and set(os.listdir(self.path)) - {_LOCK, _COMMAND}:
             raise JobError(f"{self.path} is not empty, and is not the folder of an earlier run.")
-
-    def _unusable(self, error: OSError) -> JobError:
-        return JobError(f"The run's folder {self.path} cannot be set up: {error}.")
 
     def _write_facts(self, facts: dict[str, Any]) -> None:
         """Whole or not at all, since a folder with half a run.json could not be resumed."""
@@ -236,3 +221,44 @@ class RunFolder:
         for name, path in code.items():
             (layout.code / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy2(path, layout.code / name)
+
+
+class Merged(NamedTuple):
+    files: Files
+    """Each name has the file of the first host that wrote it."""
+    clashes: list[str]
+
+
+def merge(hosts: Iterable[Files]) -> Merged:
+    """Puts the hosts' files under one set of names, and finds what that loses."""
+    files: dict[str, Path] = {}
+    clashes = set()
+    for own in hosts:
+        for name, path in own.items():
+            if not _are_alike(files.setdefault(name, path), path):
+                clashes.add(name)
+    # One host's file may have the name of another's folder.
+    for name in files.keys() & {str(parent) for each in files for parent in Path(each).parents}:
+        clashes.add(name)
+        del files[name]
+    return Merged(files, sorted(clashes))
+
+
+def clash_warning(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
+    return (
+        f"hosts wrote different content to {len(names):,} name{'s' * (len(names) > 1)}, and "
+        f"SageMaker keeps any one host's: {', '.join(map(repr, names[:_MOST_NAMED]))}{more}."
+    )
+
+
+def files_in(folder: Path) -> Files:
+    """Links count as files, and are never followed."""
+    paths = [path for path in sorted(folder.rglob("*")) if path.is_symlink() or path.is_file()]
+    return {path.relative_to(folder).as_posix(): path for path in paths}
+
+
+def _are_alike(first: Path, second: Path) -> bool:
+    if first.is_symlink() or second.is_symlink():
+        return first.is_symlink() == second.is_symlink() and first.readlink() == second.readlink()
+    return first == second or filecmp.cmp(first, second, shallow=False)

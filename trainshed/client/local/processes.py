@@ -9,6 +9,7 @@ import sys
 import venv
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from ...contract.layout import ROOT_VARIABLE
 from ...contract.machine import Machine, count_cpus, count_gpus, free_port, visible_gpu
@@ -19,9 +20,9 @@ from ...supervise.process.tree import ProcessTree, send
 from ..jobfile.job_file import JobFile
 from ..jobfile.rehearsal import Rehearsal
 from . import sync_agent
-from .channel_folders import make_read_only, read_only_folders
+from .channels import make_read_only
 from .folder import RunFolder
-from .kept_copies import KeptCopies
+from .lenders import KeptCopies
 
 
 def layer_environment(folder: Path) -> str:
@@ -34,7 +35,16 @@ def layer_environment(folder: Path) -> str:
 
 
 class LocalProcess:
-    _process: "subprocess.Popen[bytes]"
+    def __init__(self, command: list[str], lock: int | None, **options: Any) -> None:
+        self._process = subprocess.Popen(
+            command,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            pass_fds=() if lock is None else (lock,),
+            # Ctrl-C reaches a host only through us, and the agent must outlast it.
+            start_new_session=True,
+            **options,
+        )
 
     def output(self) -> Iterator[bytes]:
         assert self._process.stdout
@@ -47,35 +57,9 @@ class LocalProcess:
     def kill(self) -> None:
         self._process.kill()
 
-
-class LocalAgent(LocalProcess):
-    def __init__(self, folders: list[Path], lock: int | None) -> None:
-        self._process = subprocess.Popen(
-            [sys.executable, "-I", sync_agent.__file__, *folders],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            pass_fds=() if lock is None else (lock,),
-            start_new_session=True,  # It must outlast a Ctrl-C, to store what the hosts then save.
-        )
-
     def close_input(self) -> None:
         assert self._process.stdin
         self._process.stdin.close()
-
-
-class LocalHost(LocalProcess):
-    def __init__(self, python: str, environment: dict[str, str], lock: int | None) -> None:
-        self._process = subprocess.Popen(
-            [python, "-m", "trainshed.train"],
-            cwd=environment[ROOT_VARIABLE],
-            env=environment,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            pass_fds=() if lock is None else (lock,),
-            start_new_session=True,  # Ctrl-C reaches it through us, and only once.
-        )
 
     def stop(self) -> None:
         self._process.terminate()
@@ -94,10 +78,15 @@ class LocalHost(LocalProcess):
         return [pid for pid in below if KEEPER_NAME not in read_text(Path(f"/proc/{pid}/cmdline"))]
 
 
+def start_agent(folders: list[Path], lock: int | None) -> LocalProcess:
+    command = [sys.executable, "-I", sync_agent.__file__, *map(str, folders)]
+    return LocalProcess(command, lock, stdin=subprocess.PIPE)
+
+
 class Processes:
     def __init__(self) -> None:
         self._link_port = free_port()
-        self._hosts: list[LocalHost] = []
+        self._hosts: list[LocalProcess] = []
 
     def rehearse(self, file: JobFile) -> Rehearsal:
         # Host names must resolve, and these do on any machine.
@@ -112,25 +101,26 @@ class Processes:
     def lender(self, folder: RunFolder) -> KeptCopies:
         return KeptCopies()
 
-    def start_agent(self, rehearsal: Rehearsal, folder: RunFolder) -> LocalAgent:
-        return LocalAgent(folder.synced(rehearsal.hosts), folder.lock)
+    def start_agent(self, rehearsal: Rehearsal, folder: RunFolder) -> LocalProcess:
+        return start_agent(folder.synced(rehearsal.hosts), folder.lock)
 
-    def start(self, rehearsal: Rehearsal, folder: RunFolder, host: str) -> LocalHost:
+    def start(self, rehearsal: Rehearsal, folder: RunFolder, host: str) -> LocalProcess:
         layout = folder.layout(host)
-        for channel in read_only_folders(rehearsal, host, layout):
-            make_read_only(channel)
+        for channel in rehearsal.read_only_channels(host):
+            make_read_only(layout.data / channel)
+        gpus = [visible_gpu(index, os.environ) for index in rehearsal.gpus_of(host)]
         environment = {
             **os.environ,
             f"{VARIABLE_PREFIX}LINK_PORT": str(self._link_port),
-            "CUDA_VISIBLE_DEVICES": ",".join(
-                visible_gpu(index, os.environ) for index in rehearsal.gpus_of(host)
-            ),
+            "CUDA_VISIBLE_DEVICES": ",".join(gpus),
             **rehearsal.environment(),
             ROOT_VARIABLE: str(layout.root),
         }
         installs = any((layout.code / name).exists() for name in ("requirements.txt", "setup.py"))
         python = layer_environment(layout.root / "python") if installs else sys.executable
-        self._hosts.append(LocalHost(python, environment, folder.lock))
+        command = [python, "-m", "trainshed.train"]
+        options = {"cwd": layout.root, "env": environment, "stdin": subprocess.DEVNULL}
+        self._hosts.append(LocalProcess(command, folder.lock, **options))
         return self._hosts[-1]
 
     def clean_up(self, folder: RunFolder) -> None:

@@ -69,7 +69,10 @@ class LocalRun(JobHandle):
         return self.status()
 
     def stop(self) -> bool:
-        return self.status().state == "InProgress" and self._folder.ask_to_stop()
+        can_stop = self.status().state == "InProgress" and self._folder.has_command()
+        if can_stop:
+            self._folder.ask_to_stop()
+        return can_stop
 
     def watch(self, follow: bool) -> Iterator[LogLine | Details]:
         """Each round has one host's lines after another's."""

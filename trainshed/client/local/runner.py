@@ -12,13 +12,11 @@ from ..jobfile.rehearsal import Rehearsal
 from ..source.code import gathered_code
 from ..source.files import Files, channel_files
 from ..terminal import say
-from .channel_folders import channel_folders
+from .channels import channel_folders, feeding
 from .engine import Engine
 from .faults import Fault, Phase
 from .folder import RunFolder
-from .following import Following
-from .pipes import feeding
-from .syncing import Syncing
+from .following import Following, Syncing
 
 
 def run_job(
@@ -33,8 +31,8 @@ def run_job(
     rehearsal = engine.rehearse(file)
     rehearsal.check()
     _check_inputs(file, download, output)
-    if fault:
-        fault.check(file.hosts)
+    if fault and fault.takes_a_host and file.hosts < 2:
+        raise JobError(f"--fault {fault.kind} needs another host to notice. Add --hosts 2.")
     listings = {
         name: channel_files(channel.local, left_out=[output.resolve()] if output else [])
         for name, channel in file.channels.items()
@@ -97,21 +95,18 @@ class _Runner:
         engine, rehearsal, folder = self.engine, self.rehearsal, self.folder
         with contextlib.ExitStack() as started:
             started.callback(engine.clean_up, folder)
-            for host in rehearsal.hosts:
-                pipes = feeding(rehearsal, host, folder.layout(host), self.listings, self.problems)
-                started.enter_context(pipes)
-            folder.note_synced(False)
-            syncing = Syncing(engine.start_agent(rehearsal, folder), following.hear_checkpoint)
+            started.enter_context(feeding(rehearsal, folder, self.listings, self.problems))
+            folder.note(synced=False)
+            syncing = Syncing(engine.start_agent(rehearsal, folder))
             started.callback(syncing.finish)
             hosts = {name: engine.start(rehearsal, folder, name) for name in rehearsal.hosts}
             exit_codes = following.to_the_end(hosts, syncing)
         if syncing.problem:
             self.problems.append(syncing.problem)
         else:
-            folder.note_synced(True)
+            folder.note(synced=True)
         if not syncing.was_cut_off:  # Hosts that vanish upload no model and no output.
-            for warning in folder.collect(rehearsal.hosts):
-                say(f"Warning: {warning}")
+            folder.collect(rehearsal.hosts)
         return exit_codes
 
     def _conclude(self, exit_codes: dict[str, int]) -> None:
@@ -124,7 +119,7 @@ class _Runner:
             exit_code, reason = FAILED, self.problems[0]
         # A host that was killed leaves its script's own failure file as it is.
         reason = self.rehearsal.file.secrets.text(reason)
-        folder.note_ending(exit_code, reason)
+        folder.note(exit_code=exit_code, reason=reason)
         if exit_code == 0:
             say("Completed.")
         elif reason:

@@ -10,12 +10,11 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from ...contract.errors import JobError
 from ...supervise.code.fetch import fetch
 from ..jobfile.job_file import JobFile, entry_in
 from ..jobfile.schema import GitSource
 from ..terminal import say
-from .files import IGNORE_FILES, OWN_IGNORE_FILE, Files, source_files
+from .files import IGNORE_FILES, OWN_IGNORE_FILE, Files, os_errors, source_files
 
 _GIT_TIMEOUT = 900
 _URL_USER = re.compile(r"(?<=://)[^/\s]+@")
@@ -48,9 +47,8 @@ def gathered_code(
         files = source_files(folder, ignore_files, channels)
         is_in_source = entry.kind != "module" and not os.path.isabs(entry.name)
         if is_in_source and entry.name not in files:
-            problem = (
-                f"{entry.name} would be left out of the source: it is ignored, or in a channel."
-            )
+            why = "it is ignored, or in a channel"
+            problem = f"{entry.name} would be left out of the source: {why}."
             raise file.places.error(("script",), problem)
         yield dataclasses.replace(file, entry=entry), files
 
@@ -61,12 +59,12 @@ def pack(files: Files, archive: Path) -> None:
         member.uname = member.gname = ""
         return member
 
-    try:
-        with tarfile.open(archive, "w:gz", compresslevel=6, dereference=True) as tar:
-            for name, path in files.items():
-                tar.add(path, name, filter=without_owner)
-    except OSError as error:
-        raise JobError(f"The source cannot be packed: {error}.") from None
+    with (
+        os_errors("The source cannot be packed"),
+        tarfile.open(archive, "w:gz", compresslevel=6, dereference=True) as tar,
+    ):
+        for name, path in files.items():
+            tar.add(path, name, filter=without_owner)
 
 
 def _check_out(source: GitSource, folder: Path, file: JobFile) -> None:

@@ -1,6 +1,8 @@
 """Lists the files of a source or a channel, without those that must stay on this machine."""
 
+import contextlib
 import os
+import re
 import subprocess
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -11,11 +13,25 @@ from pathspec import GitIgnoreSpec
 from ...contract.code import is_clutter
 from ...contract.errors import JobError
 from ..terminal import say
-from .credentials import holds_credentials, is_named_as_credentials
 
 OWN_IGNORE_FILE = ".trainshedignore"
 IGNORE_FILES = (".gitignore", OWN_IGNORE_FILE)
 _MOST_NAMED = 20
+_SECRET_FOLDERS = {".aws", ".ssh", ".gnupg", ".azure", ".kube", ".kaggle"}
+_SECRET_NAMES = {
+    *(".netrc", "_netrc", ".git-credentials", ".pypirc", ".npmrc", ".pgpass", ".my.cnf"),
+    *(".boto", ".s3cfg", ".databrickscfg", ".vault-token", "kaggle.json", "stored_tokens"),
+    *("id_rsa", "id_dsa", "id_ecdsa", "id_ed25519", "application_default_credentials.json"),
+}
+_ENDINGS = ("/.docker/config.json", "huggingface/token", "_accesskeys.csv")
+_ENDINGS_IN_CODE = (".env", ".p12", ".pfx", ".ppk", ".jks")
+"""Among data, these may mean something else."""
+_MAY_HOLD_A_KEY = ("", ".pem", ".key", ".p8", ".asc", ".json", ".txt", ".ini", ".cfg")
+_LARGEST_KEY_FILE = 32 * 1024
+_KEY = re.compile(
+    rb"-----BEGIN [A-Z ]*PRIVATE KEY( BLOCK)?-----(\s|\\[rn])+[\w+/-]{8}"
+    rb"|(?im:^aws_secret_access_key *= *[\w+/]{40}\s*$)"
+)
 
 Files = Mapping[str, Path]
 """Each file by its name relative to the folder, with slashes."""
@@ -51,6 +67,15 @@ def amount(count: int, size: int) -> str:
     from rich.filesize import decimal
 
     return f"{count:,} file{'s' * (count != 1)}, {decimal(size)}"
+
+
+@contextlib.contextmanager
+def os_errors(problem: str) -> Iterator[None]:
+    """`problem` says what could not be done, and the system's own words follow it."""
+    try:
+        yield
+    except OSError as error:
+        raise JobError(f"{problem}: {error}.") from None
 
 
 class _Listing:
@@ -98,8 +123,8 @@ def _without_credentials(folder: Path, files: Files, is_code: bool) -> Files:
     for name, path in files.items():
         target = os.path.realpath(path) if is_code or path.is_symlink() else name
         try:
-            is_named = is_named_as_credentials(name) or is_named_as_credentials(target)
-            if name not in wanted and (is_named or (is_code and holds_credentials(path))):
+            is_named = _is_named_as_credentials(name) or _is_named_as_credentials(target)
+            if name not in wanted and (is_named or (is_code and _holds_credentials(path))):
                 withheld.add(name)
         except OSError as error:
             raise JobError(f"{path} cannot be read: {error.strerror}.") from None
@@ -112,6 +137,22 @@ def _without_credentials(folder: Path, files: Files, is_code: bool) -> Files:
             "channel."
         )
     return {name: path for name, path in files.items() if name not in withheld}
+
+
+def _is_named_as_credentials(name: str) -> bool:
+    """`name` is a path with slashes."""
+    *folders, last = name.lower().split("/")
+    is_in_folder = not _SECRET_FOLDERS.isdisjoint(folders)
+    return is_in_folder or last in _SECRET_NAMES or f"/{name.lower()}".endswith(_ENDINGS)
+
+
+def _holds_credentials(path: Path) -> bool:
+    """For a source's files. A channel may have too many to open each."""
+    if path.name.lower().endswith(_ENDINGS_IN_CODE):
+        return True
+    if path.suffix.lower() not in _MAY_HOLD_A_KEY or path.stat().st_size > _LARGEST_KEY_FILE:
+        return False
+    return _KEY.search(path.read_bytes()) is not None
 
 
 def _is_private(path: Path) -> bool:

@@ -1,6 +1,8 @@
-"""Shows containers the large files of their channels, without a copy and without a way back."""
+"""Lends hosts the large files of their channels. No write of a host's reaches the originals."""
 
+import hashlib
 import os
+import shutil
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Collection
@@ -9,7 +11,10 @@ from typing import NamedTuple
 
 from docker.types import DriverConfig, Mount
 
+from ...contract.errors import JobError
 from ...contract.layout import Layout
+from ..source.files import amount
+from ..terminal import say
 
 _INSIDE = Path("/opt/trainshed-data")
 _MOST_MOUNTS = 64
@@ -23,6 +28,8 @@ class _Lent(NamedTuple):
 
 
 class DataMounts:
+    """For containers, which need no copy."""
+
     def __init__(self, changes: Path, can_mount: Callable[[list[Mount]], bool]) -> None:
         """The kernel copies a file to `changes` when a host opens it for writing."""
         self._changes, self._can_mount = changes, can_mount
@@ -31,12 +38,14 @@ class DataMounts:
         self._link_targets: list[_Lent] = []
 
     def lend_folder(self, folder: Path, channel: str, is_writable: bool) -> bool:
+        """Makes the folder the channel of every host that has it, if the engine can."""
         if is_writable and not self._can_overlay([folder]):
             return False
         self.channels[channel] = _Lent(folder, Layout().data / channel, is_writable)
         return True
 
     def lend_files(self, files: Collection[Path], is_writable: bool) -> dict[Path, Path]:
+        """For each file, the path at which the hosts find it."""
         parents = {file.parent for file in files}
         sources = covering_folders(parents)
         has_overlays = is_writable and bool(sources) and self._can_overlay(sources)
@@ -86,3 +95,56 @@ def covering_folders(folders: set[Path]) -> list[Path]:
         joined = {parent for parent in shared if len(parent.parts) == depth}
         tops = joined | {folder for folder in tops if joined.isdisjoint(folder.parents)}
     return sorted(tops)
+
+
+class KeptCopies:
+    """For local processes, which have no read-only mounts: one lasting copy for all runs."""
+
+    def lend_folder(self, folder: Path, channel: str, is_writable: bool) -> bool:
+        return False
+
+    def lend_files(self, files: Collection[Path], is_writable: bool) -> dict[Path, Path]:
+        """A file that this user cannot write to stands for itself."""
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute()
+        folder = cache / "trainshed" / "channels"
+        copies = {file: _place(file, folder) for file in files if os.access(file, os.W_OK)}
+        if stale := [file for file, copy in copies.items() if not _is_current(copy, file)]:
+            size = sum(file.stat().st_size for file in stale)
+            needed = amount(len(stale), size)
+            folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+            if size > shutil.disk_usage(folder).free:
+                raise JobError(
+                    f"{folder} has no room for a copy of the channels ({needed}). Set "
+                    "XDG_CACHE_HOME to a larger disk, or make the files read-only: then they "
+                    "need no copy."
+                )
+            say(f"Copying {needed} of data to {folder}, for later runs too.")
+            for file in stale:
+                _copy(file, copies[file])
+        return {file: copies.get(file, file) for file in files}
+
+
+Lender = DataMounts | KeptCopies
+
+
+def _place(file: Path, folder: Path) -> Path:
+    return folder / hashlib.sha256(os.fsencode(file.parent)).hexdigest()[:24] / file.name
+
+
+def _is_current(copy: Path, file: Path) -> bool:
+    """A copy is dated by its file's last change, so a write to either one shows."""
+    if not copy.exists():
+        return False
+    ours, theirs = copy.stat(), file.stat()
+    return (ours.st_size, ours.st_mtime_ns) == (theirs.st_size, theirs.st_ctime_ns)
+
+
+def _copy(file: Path, copy: Path) -> None:
+    """Whole or not at all, since another run may be reading it."""
+    copy.parent.mkdir(exist_ok=True)
+    changed = file.stat().st_ctime_ns
+    with tempfile.TemporaryDirectory(dir=copy.parent) as drafts:
+        draft = Path(shutil.copyfile(file, Path(drafts, "draft")))
+        os.utime(draft, ns=(changed, changed))
+        draft.chmod(0o444)
+        draft.replace(copy)
