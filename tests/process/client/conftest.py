@@ -1,39 +1,13 @@
 import json
-import os
 import secrets
 import subprocess
-import textwrap
 from types import SimpleNamespace
 
 import pytest
-from botocore.stub import Stubber
 
 from support.aws import ScriptedAws
+from support.client import own_surroundings, stubs, write  # noqa: F401
 from support.processes import BIN, PATIENCE
-from trainshed.client.cloud.aws import Aws
-from trainshed.client.cloud.job import SageMakerJob
-
-
-@pytest.fixture(autouse=True)
-def own_surroundings(monkeypatch, tmp_path):
-    """No profile, default or run folder of the developer's takes part."""
-    for name in [name for name in os.environ if name.startswith("SAGEMAKER_")]:
-        monkeypatch.delenv(name)
-    monkeypatch.setenv("SAGEMAKER_ROLE", "arn:aws:iam::123456789012:role/Trainer")
-    for name in ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "BOTO_CONFIG"):
-        monkeypatch.setenv(name, os.devnull)
-    monkeypatch.setattr(SageMakerJob, "poll_seconds", 0.001)
-    monkeypatch.chdir(tmp_path)
-
-
-@pytest.fixture
-def write(tmp_path):
-    def write(files):
-        for name, text in files.items():
-            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-            (tmp_path / name).write_text(textwrap.dedent(text).removeprefix("\n"))
-
-    return write
 
 
 @pytest.fixture
@@ -57,23 +31,6 @@ def account(moto, monkeypatch):
     ecr.put_image(repositoryName=repository, imageTag="v1", imageManifest=json.dumps(manifest))
     monkeypatch.setenv("SAGEMAKER_IMAGE_NAME", f"{repository}:v1")
     return SimpleNamespace(bucket=moto.bucket(), repository=repository)
-
-
-@pytest.fixture
-def stubs():
-    """`stubs.aws` answers only what `stubs(service)` was told to, and must be asked all of it."""
-    aws, stubbers = Aws(), {}
-
-    def stubber(service):
-        if service not in stubbers:
-            stubbers[service] = Stubber(aws.client(service))
-            stubbers[service].activate()
-        return stubbers[service]
-
-    stubber.aws = aws
-    yield stubber
-    for each in stubbers.values():
-        each.assert_no_pending_responses()
 
 
 @pytest.fixture

@@ -286,3 +286,17 @@ def test_a_refusal_is_one_line_with_its_remedy(
     assert result.returncode == 255
     assert " ".join(said.split()) in line
     assert remedy in line
+
+
+def test_a_dry_run_needs_no_credentials_and_masks_secrets(write, command, scripted, monkeypatch):
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_DEFAULT_REGION"):
+        monkeypatch.delenv(name)
+    job = f"source: {{git: '{scripted.url}/code.git'}}\nenvironment: {{HF_TOKEN: hf_abcdef}}\n"
+    job += "script: main.py\nsagemaker: {instance_type: ml.m5.large, role: Trainer}"
+    write({"job.yaml": job})
+    result = command("submit", "job.yaml", "--dry-run", "--set", "hyperparameters.lr=1e-4")
+    request = json.loads(result.stdout)
+    assert request["HyperParameters"]["lr"] == "1e-4"
+    assert request["Environment"] == {"HF_TOKEN": "******"}
+    assert "000000000000 stands in for its account" in result.stderr
+    assert scripted.calls == []

@@ -1,9 +1,13 @@
 import json
+import pickle
 
 import pytest
 
+from trainshed.client.jobfile.document import JobFileError, Place
 from trainshed.client.jobfile.job_file import read_job_file
 from trainshed.client.jobfile.overrides import from_text
+from trainshed.client.jobfile.rehearsal import container_rehearsal
+from trainshed.client.jobfile.schema import JobSpec
 from trainshed.contract.errors import JobError
 
 
@@ -197,3 +201,58 @@ def test_a_script_is_not_taken_for_a_job_file(tmp_path):
     (tmp_path / "train.py").write_text("name: str = 'a'")
     with pytest.raises(JobError, match=r"is a script, .* `script: train\.py`"):
         read_job_file(tmp_path / "train.py")
+
+
+_GLUE = "model: glue\nchannels: {train: s3://abc}\n"
+_SCRIPT = "script: go.py\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "keys", "line"),
+    [
+        ("name: a\nsagemaker:\n  spot: 2", ("sagemaker", "spot"), 3),
+        ("channels:\n  a:\n    efs: /a\n    mode: Pipe", ("channels", "a", "mode"), 4),
+        ("settings: &a\n  b: 1\nsagemaker:\n  <<: *a", ("sagemaker", "b"), 2),
+        (_SCRIPT + "source:\n  ref: main", ("source", "git"), 2),
+        (_SCRIPT + "channels:\n  a b: s3://abc", ("channels", "a b"), 3),
+        (_SCRIPT + "settings:\n  stop_grace: soon", ("settings", "stop_grace"), 3),
+        (_SCRIPT + "environment:\n  TRAINSHED_X: 1", ("environment", "TRAINSHED_X"), 3),
+        ("\nmodel: glew", ("model",), 2),
+        # The message quotes a name that another section has too.
+        (
+            "model: glue\nhyperparameters: {train: 1}\nchannels:\n  train?: s3://abc",
+            ("channels", "train?"),
+            4,
+        ),
+        (_GLUE + "hyperparameters:\n  max_steps: train", ("hyperparameters", "max_steps"), 4),
+    ],
+)
+def test_a_refusal_has_its_keys_and_line_as_data(tmp_path, text, keys, line):
+    (tmp_path / "go.py").touch()
+    with pytest.raises(JobFileError) as refusal:
+        container_rehearsal(read(tmp_path, text), cpus=1, gpus=0).check()
+    error = pickle.loads(pickle.dumps(refusal.value))
+    assert (error.keys, error.place) == (keys, Place(str(tmp_path / "my job.yaml"), line))
+
+
+def test_the_line_comes_from_a_refusals_key_and_never_from_its_words(tmp_path):
+    file = read(tmp_path, "hyperparameters:\n  a: 1\n  b: 2")
+    assert file.locate(JobError("'a' is wrong.", hyperparameter="b")).place.line == 3
+    assert str(file.locate(JobError("'a' is wrong."))) == "'a' is wrong."
+
+
+def test_an_override_serves_several_jobs_unchanged():
+    shared = from_text("sagemaker.tags={team: a}")
+    read_job_file({}, [shared, from_text("sagemaker.tags.trial=1")])
+    assert read_job_file({}, [shared]).sagemaker.tags == {"team": "a"}
+
+
+def test_the_json_schema_has_the_forms_that_people_write():
+    schema = JobSpec.model_json_schema()
+    keys, channel = schema["properties"], schema["$defs"]["ChannelSource"]
+    assert schema["additionalProperties"] is channel["additionalProperties"] is False
+    assert channel["properties"]["mode"]["enum"] == ["File", "FastFile", "Pipe"]
+    assert {"none", "torch", "mpi"} <= set(keys["distribution"]["enum"])
+    assert keys["hosts"]["type"] == "integer"
+    forms = keys["channels"]["additionalProperties"]["anyOf"]
+    assert forms == [{"$ref": "#/$defs/ChannelSource"}, {"type": "string"}]

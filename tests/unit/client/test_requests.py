@@ -334,19 +334,6 @@ def test_what_can_be_known_is_refused_with_its_line(job, message):
         trainshed.request("job.yaml")
 
 
-def test_a_dry_run_needs_no_credentials_and_masks_secrets(write, command, scripted, monkeypatch):
-    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_DEFAULT_REGION"):
-        monkeypatch.delenv(name)
-    job = f"source: {{git: '{scripted.url}/code.git'}}\nenvironment: {{HF_TOKEN: hf_abcdef}}\n"
-    write({"job.yaml": job + _SCRIPT + "  role: Trainer"})
-    result = command("submit", "job.yaml", "--dry-run", "--set", "hyperparameters.lr=1e-4")
-    request = json.loads(result.stdout)
-    assert request["HyperParameters"]["lr"] == "1e-4"
-    assert request["Environment"] == {"HF_TOKEN": "******"}
-    assert "000000000000 stands in for its account" in result.stderr
-    assert scripted.calls == []
-
-
 @pytest.mark.parametrize(
     ("section", "page", "heading"),
     [

@@ -1,0 +1,1 @@
+from support.client import own_surroundings, stubs, write  # noqa: F401
