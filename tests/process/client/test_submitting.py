@@ -300,3 +300,22 @@ def test_a_dry_run_needs_no_credentials_and_masks_secrets(write, command, script
     assert request["Environment"] == {"HF_TOKEN": "******"}
     assert "000000000000 stands in for its account" in result.stderr
     assert scripted.calls == []
+
+
+@pytest.mark.parametrize("words", [["plan"], ["submit"], ["submit", "--dry-run"]])
+def test_a_mistyped_option_is_refused_with_its_line_before_aws_is_asked(
+    write, command, scripted, words
+):
+    job = """
+        model: fairseq
+        channels: {training: s3://abc/data/}
+        sagemaker: {instance_type: ml.m5.large}
+        hyperparameters:
+          arch: transformer
+          warmup_updats: 10
+    """
+    write({"job.yaml": job})
+    result = command(*words, "job.yaml")
+    assert result.returncode == 255
+    assert result.stderr.startswith("trainshed: job.yaml, line 6: Hyperparameter 'warmup_updats'")
+    assert scripted.calls == []

@@ -128,6 +128,7 @@ _MANY_KEYS = "environment:\n" + "".join(f"  A{n}: 1\n" for n in range(1001))
         ("sagemaker:\n  spot: true\n  max-run: 1h", "line 3: 'max-run' .* mean 'max_run'"),
         ("sagemaker:\n  spot: maybe", "line 2: spot: expected true or false"),
         ("sagemaker:\n  max_run: 2 weeks", "line 2: max_run: expected a time such as"),
+        ("sagemaker:\n  subnets:\n    - a\n    -", "line 2: subnets: .* no empty item"),
         ("sagemaker:\n  role: [a]", "line 2: role: expected a single value"),
         ("sagemaker:\n  metrics:\n    loss: 'loss=.*'", r"line 3: loss: .* with a \(group\)"),
         ("sagemaker:\n  instance_groups:\n    a: {hosts: 2}", "line 3: a needs the key instance_"),

@@ -90,6 +90,8 @@ def _job_name(text: str) -> str:
 
 
 def _names(value: Value) -> Any:
+    if isinstance(value, list) and any(map(is_null, value)):
+        raise ValueError("a list with no empty item")
     return names(value) if isinstance(value, str) else value
 
 
