@@ -12,6 +12,8 @@ from pathlib import Path
 from stage import write_job
 
 from trainshed.contract.machine import free_port
+from trainshed.contract.verdict import Verdict
+from trainshed.supervise.diagnose.failure import Failure
 from trainshed.supervise.link import messages
 
 SCRIPT = "open('running', 'w'); open('gate').read(); raise ValueError"
@@ -50,37 +52,29 @@ def link_alone(folder, count):
     while socket.socket().connect_ex((hosts[0], port)):
         time.sleep(0.01)
 
-    def send(peer, kind, **fields):
-        peer.write(messages.encode({"kind": kind, **fields}))
+    def send(peer, message):
+        peer.write(messages.encode(message))
         peer.flush()
 
     def expect(peer, kind):
-        while messages.decode(peer.readline())["kind"] != kind:
+        while (message := messages.decode(peer.readline())) != kind and type(message) is not kind:
             pass
 
     began = time.monotonic()
     peers = [socket.create_connection((hosts[0], port)).makefile("rwb") for _ in hosts[1:]]
     for peer, host in zip(peers, hosts[1:], strict=True):
-        send(peer, "hello", protocol=messages.PROTOCOL, host=host)
+        send(peer, messages.Hello(messages.PROTOCOL, host))
         # A script without a distribution does not care how many GPUs its peers have.
-        send(peer, "ready", team=hosts[0], processes=1, gpus=-1, port=0, key="")
+        send(peer, messages.Ready(team=hosts[0], processes=1, gpus=-1, port=0, key=""))
     for peer in peers:
-        expect(peer, "start")
+        expect(peer, messages.Start)
     running = time.monotonic()
-    send(
-        peers[-1],
-        "failed",
-        reason="planted",
-        exit_code=1,
-        is_echo=False,
-        can_retry=False,
-        source="",
-    )
+    send(peers[-1], Failure("planted", exit_code=1))
     for peer in peers:
-        expect(peer, "abort")
-        send(peer, "finished", has_model=False)
+        expect(peer, messages.Notice.ABORT)
+        send(peer, messages.Finished(has_model=False))
     for peer in peers:
-        expect(peer, "verdict")
+        expect(peer, Verdict)
         peer.close()
     ended = time.monotonic()
     assert leader.wait() == 1

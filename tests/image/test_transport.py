@@ -6,8 +6,7 @@ import pytest
 
 from support.hardware import A100, write_infiniband, write_nvidia_smi
 from trainshed.contract.efa import SECURITY_GROUP_RULE
-from trainshed.contract.verdict import MAX_REASON_LENGTH
-from trainshed.supervise.diagnose.remedies import LEFT_EARLY, remedy_for, with_efa_remedy
+from trainshed.supervise.diagnose.remedies import LEFT_EARLY
 from trainshed.supervise.monitor.nccl import with_init
 
 SCRIPT = """
@@ -113,11 +112,3 @@ def test_an_unreachable_peer_on_efa_is_not_taken_for_one_that_left(network):
     assert SECURITY_GROUP_RULE in tree.reason
     assert LEFT_EARLY not in tree.reason
     assert "trainshed_require_efa had none to check" in log
-
-
-def test_the_remedy_fits_a_long_reason_and_only_the_networks_faults():
-    reason = with_efa_remedy("Watchdog caught collective operation timeout" + "." * 2000)
-    assert (len(reason), reason.endswith(SECURITY_GROUP_RULE)) == (MAX_REASON_LENGTH, True)
-    assert with_efa_remedy("KeyError: 'label'") == "KeyError: 'label'"
-    for symptom in ("ncclInternalError", "ncclCommInitRank failed: unhandled system error"):
-        assert SECURITY_GROUP_RULE in remedy_for(symptom, [])

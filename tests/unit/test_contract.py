@@ -10,6 +10,7 @@ from trainshed.contract.errors import JobError
 from trainshed.contract.hyperparameters import Hyperparameters
 from trainshed.contract.job import read_job
 from trainshed.contract.machine import count_cpus
+from trainshed.contract.record import Event
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -116,3 +117,16 @@ def test_cpus_are_counted_within_the_quota(tmp_path, files, limited):
     for name, content in files.items():
         (tmp_path / name).write_text(content)
     assert count_cpus(tmp_path) == (1 if limited else cores)
+
+
+@pytest.mark.parametrize(
+    ("stored", "kind"),
+    [
+        ({"event": "Failure: KeyError"}, "failure"),
+        ({"event": "Warning: no model"}, "warning"),
+        ({"event": "Starting main.py: one process."}, "note"),
+        ({"event": "Warning: a script's own words", "kind": "exited"}, "exited"),
+    ],
+)
+def test_an_event_that_version_0_1_0_stored_gets_its_kind(stored, kind):
+    assert Event(time=1.0, **stored).kind == kind

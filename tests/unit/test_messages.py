@@ -1,6 +1,8 @@
 """The link's parser takes exactly the messages of the protocol."""
 
 import contextlib
+import json
+from typing import get_origin
 
 import pytest
 from hypothesis import given
@@ -18,13 +20,21 @@ BY_TYPE = {
     ),
 }
 BY_NAME = {"exit_code": st.integers(1, 255), "key": st.sampled_from(["", "ssh-ed25519 AAAA+/="])}
-MESSAGES = st.one_of(
-    st.fixed_dictionaries(
-        {"kind": st.just(kind)} | {n: BY_NAME.get(n, BY_TYPE[t]) for n, t in fields.items()}
+MESSAGES = st.sampled_from(messages.Notice) | st.one_of(
+    st.builds(
+        kind,
+        **{
+            name: BY_NAME.get(name, BY_TYPE[get_origin(hint) or hint])
+            for name, hint in kind.__annotations__.items()
+        },
     )
-    for kind, fields in messages.FIELDS.items()
+    for kind in messages.KINDS.values()
 )
 ANYTHING = st.one_of(st.none(), st.floats(), st.lists(st.none()), *BY_TYPE.values())
+
+
+def as_line(fields):
+    return json.dumps(fields).encode() + b"\n"
 
 
 def assert_refused(line):
@@ -34,16 +44,18 @@ def assert_refused(line):
 
 @given(MESSAGES)
 def test_every_message_arrives_as_it_was_sent(message):
-    assert messages.decode(messages.encode(message)) == message
+    arrived = messages.decode(messages.encode(message))
+    assert (type(arrived), arrived) == (type(message), message)
 
 
 @given(MESSAGES, st.data())
 def test_a_missing_an_extra_or_a_mistyped_field_is_refused(message, data):
+    message = json.loads(messages.encode(message))
     name = data.draw(st.sampled_from(sorted(message)))
     other = data.draw(ANYTHING.filter(lambda value: type(value) is not type(message[name])))
-    assert_refused(messages.encode(message | {name: other}))
-    assert_refused(messages.encode(message | {"command": "ls"}))
-    assert_refused(messages.encode({key: message[key] for key in message.keys() - {name}}))
+    assert_refused(as_line(message | {name: other}))
+    assert_refused(as_line(message | {"command": "ls"}))
+    assert_refused(as_line({key: message[key] for key in message.keys() - {name}}))
 
 
 @given(MESSAGES, st.data())
@@ -53,7 +65,7 @@ def test_damage_gives_a_message_or_a_refusal_and_nothing_else(message, data):
     assert_refused(line[:cut])
     with contextlib.suppress(ValueError):
         damaged = messages.decode(line[:cut] + data.draw(st.binary(max_size=3)) + line[cut + 1 :])
-        assert damaged.keys() == {"kind", *messages.FIELDS[damaged["kind"]]}
+        assert messages.decode(messages.encode(damaged)) == damaged
 
 
 @given(st.binary())
@@ -66,9 +78,10 @@ def test_noise_is_never_a_message(noise):
     [
         {"kind": "verdict", "exit_code": 256, "reason": ""},
         {"kind": "verdict", "exit_code": 0, "reason": "x" * messages.MAX_MESSAGE_BYTES},
+        {"kind": "left", "ranks": []},
         {"kind": "start", "port": 1, "key": 'command="ls" ssh-ed25519 AAAA'},
         {"kind": "sampled", "has_moved": False, "stacks": {"main": ["0"]}},
     ],
 )
 def test_impossible_values_are_refused(message):
-    assert_refused(messages.encode(message))
+    assert_refused(as_line(message))

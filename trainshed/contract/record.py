@@ -8,7 +8,9 @@ from typing import Any, Literal
 
 FORMAT = 1
 
-EventKind = Literal["note", "started", "exited", "stopping", "failure", "warning"]
+EventKind = Literal[
+    "note", "ready", "started", "exited", "stopping", "restart", "failure", "warning"
+]
 
 
 @dataclass

@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from .errors import JobError
 from .layout import Layout
@@ -16,8 +16,7 @@ _MOST_OWN_CHARACTERS = 16 * 1024
 _RESERVE_BYTES = 256 * 1024
 
 
-@dataclass(frozen=True)
-class Verdict:
+class Verdict(NamedTuple):
     exit_code: int
     reason: str = ""
     """Why the job failed. It is empty after a success or a stop."""

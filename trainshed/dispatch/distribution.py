@@ -39,6 +39,17 @@ _PLACEMENT_OPTIONS = {
 _process_count = whole_number(1, MAX_PROCESSES_PER_HOST)
 
 
+class WarningNote(str):
+    """A note of the plan's that the job record keeps among its warnings."""
+
+    warning: str
+
+    def __new__(cls, warning: str) -> "WarningNote":
+        note = super().__new__(cls, f"Warning: {warning}")
+        note.warning = warning
+        return note
+
+
 @dataclass(frozen=True)
 class Distribution:
     name: str = "none"

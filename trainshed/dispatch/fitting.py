@@ -7,7 +7,7 @@ from dataclasses import replace
 from ..contract.code import Entry
 from ..contract.job import Job
 from ..contract.team import Team
-from .distribution import Distribution, requested_processes
+from .distribution import Distribution, WarningNote, requested_processes
 
 
 def fit_to_code(
@@ -76,8 +76,8 @@ def _around_launcher(
     # With one process of its own, accelerate only passes on the rank that it is given.
     is_asked_for = any(counts) or re.search(r"--num.processes[ =]1\b", launcher.text)
     if processes > 1 and (is_asked_for or not launcher.is_certain):
-        warning = (
-            f"Warning: {starts}, and the {distribution.name} distribution runs it {processes} "
+        warning = WarningNote(
+            f"{starts}, and the {distribution.name} distribution runs it {processes} "
             "times on each host. If that is not meant, set trainshed_processes_per_host to 1."
         )
         return _noting(distribution, warning), processes
@@ -91,8 +91,8 @@ def _around_launcher(
     if launcher.name != "deepspeed" and not re.search(r"standalone|rdzv", launcher.text):
         return _telling_torchrun(job, team, distribution, processes), 1
     if hosts > 1:
-        warning = (
-            f"Warning: {starts} without the job's {hosts} hosts, so each will train a model of its "
+        warning = WarningNote(
+            f"{starts} without the job's {hosts} hosts, so each will train a model of its "
             "own. Make the trainer itself the entry point, or give the launcher the hosts."
         )
         distribution = _noting(distribution, warning)

@@ -8,6 +8,7 @@ from ..contract.errors import JobError
 from ..contract.gpus import CudaBuild, Gpu, forward_compatibility_problem, read_cuda_build
 from ..contract.job import Job
 from ..contract.machine import Machine
+from .distribution import WarningNote
 from .program import Program
 
 _LEAST_DRIVER = {12: 525, 13: 580}
@@ -28,7 +29,8 @@ def fit_hardware(job: Job, machine: Machine, program: Program) -> tuple[dict[str
             _require_efa(machine, environment)
         notes.insert(0, _describe(machine))
         if not build and machine.frameworks:
-            notes.append("Warning: this image's frameworks cannot use GPUs. Use ./build.sh gpu.")
+            warning = "this image's frameworks cannot use GPUs. Use ./build.sh gpu."
+            notes.append(WarningNote(warning))
     try:
         _check_driver(job, machine, has_cuda_build=build is not None)
         if build:
@@ -41,7 +43,7 @@ def fit_hardware(job: Job, machine: Machine, program: Program) -> tuple[dict[str
     except JobError as error:
         if job.settings.gpu_check:
             raise JobError(f"{error} {_OFF_SWITCH}") from None
-        notes.append(f"Warning: {error}")
+        notes.append(WarningNote(str(error)))
     if not build:
         return {}, notes
     # With this environment's libcudart.so, which AWS's NCCL plugin opens.
@@ -135,7 +137,7 @@ def _require_efa(machine: Machine, environment: Mapping[str, str]) -> None:
 
 def _harmful_to_efa(environment: Mapping[str, str]) -> list[str]:
     return [
-        f"Warning: the job sets {name}, which AWS advises against with EFA."
+        WarningNote(f"the job sets {name}, which AWS advises against with EFA.")
         for name in sorted(environment)
         if name.startswith("RDMAV_") or name in ("NCCL_PROTO", "NCCL_ALGO")
     ]

@@ -1,7 +1,7 @@
 """One host's workers: their command, their ranks and their variables."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -24,6 +24,8 @@ _MAX_STRING_BYTES = 128 * 1024 - 1
 class Worker(NamedTuple):
     rank: int
     variables: Mapping[str, str]
+    cpus: Sequence[int] = ()
+    """Whatever binding mpirun was asked for."""
 
 
 class Service(NamedTuple):

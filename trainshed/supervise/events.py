@@ -1,37 +1,20 @@
-"""What the supervisor's loop hears. Threads and signal handlers only ever post these."""
+"""What a host's loop hears. Threads and signal handlers only ever post these."""
 
 import signal
 import socket
 from queue import SimpleQueue
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-Message = dict[str, Any]
+from .link.connection import LinkEvent
+from .link.messages import Sampled
 
 
 class Signalled(NamedTuple):
     number: int
 
 
-class Joined(NamedTuple):
-    """A connection to the host is open."""
-
-    host: str
-
-
-class Received(NamedTuple):
-    host: str
-    message: Message
-
-
-class Lost(NamedTuple):
-    host: str
-    why: str
-
-
 class NamesAwaited(NamedTuple):
     unresolved: str | None
-    restarts: int
-    """Says which attempt was waiting."""
 
 
 class RankOffered(NamedTuple):
@@ -45,13 +28,8 @@ class SshCalled(NamedTuple):
     connection: socket.socket
 
 
-class Sampled(NamedTuple):
-    has_moved: bool
-    stacks: dict[int, str]
-    """For each rank, a line that says where it is, and then its frames."""
-
-
-Event = Signalled | Sampled | Joined | Received | Lost | NamesAwaited | RankOffered | SshCalled
+LaunchEvent = RankOffered | SshCalled
+Event = Signalled | LinkEvent | Sampled | NamesAwaited | LaunchEvent
 Inbox = SimpleQueue[Event]
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)

@@ -5,7 +5,6 @@ import json
 import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
 from ..contract.record import Event, EventKind, FailureEntry
 from .diagnose.failure import Failure
@@ -22,7 +21,6 @@ class Journal:
         self.warnings: list[str] = []
         self.stacks = ""
         self.restarts = 0
-        self.network: dict[str, Any] | None = None
         self._events_file = events_file
 
     def remember(self, text: str, kind: EventKind = "note", pids: Sequence[int] = ()) -> None:

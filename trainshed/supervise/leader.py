@@ -1,19 +1,20 @@
-"""The leader's view of the whole job: when it starts, when it ends, and with what verdict."""
+"""The first host's view of the whole job: when it starts, when it ends, and with what verdict.
 
+The leader reads no clock and touches nothing. It is given each event with the time, and returns
+what is to be done, so the same events always lead to the same end.
+"""
+
+import enum
 import math
-import time
-from dataclasses import replace
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from ..contract.efa import find_efa_devices
 from ..contract.settings import Settings
 from ..contract.verdict import MAX_REASON_LENGTH, STOPPED, Verdict
 from .diagnose.failure import Failure, Failures, clip, name_hosts, name_ranks
-from .events import Message
-from .journal import Journal
-from .link.connection import Link
-from .log import say
-from .monitor.hangs import HangWatch
+from .link.connection import Joined, LinkEvent, Lost, Received
+from .link.messages import Finished, Left, Message, Notice, Ready, Restart, Sampled, Start
+from .monitor.hangs import Hang, HangWatch
 
 LATECOMER_WAIT = 30.0
 """How long a job that has already failed waits to tell the hosts that have not yet arrived."""
@@ -24,93 +25,127 @@ ECHO_WAIT = 1.0
 """After only a broken connection, the rank that broke it gets this long to say why."""
 
 
+class Send(NamedTuple):
+    host: str
+    message: Message
+
+
+class Warn(NamedTuple):
+    text: str
+
+
+class KeepStacks(NamedTuple):
+    stacks: str
+    failure: Failure | None
+    """If the hang ends the attempt."""
+
+
+Effect = Send | Warn | KeepStacks
+
+
+class Phase(enum.Enum):
+    GATHERING = "waits until every host is ready"
+    RUNNING = "has told the hosts to start"
+    ENDING = "has told them to stop or abort, and waits for them to finish"
+    DECIDED = "has given the verdict"
+
+
 class Leader:
-    def __init__(self, link: Link, settings: Settings, journal: Journal) -> None:
-        self._link = link
+    def __init__(self, hosts: Sequence[str], settings: Settings, has_efa: bool, now: float) -> None:
+        self._hosts = hosts
         self._settings = settings
-        self._journal = journal
-        self._absent = set(link.hosts)
-        self._arrival_deadline = time.monotonic() + settings.start_timeout
+        self._has_efa = has_efa
+        self._now = now
+        self._effects: list[Effect] = []
+        self._absent = set(hosts)
+        self._arrival_deadline = now + settings.start_timeout
         self._restarts_left = settings.max_restarts
         self._restarting: set[str] = set()
         """Until one of these acknowledges the restart, it speaks of the last attempt."""
-        self._decided = self._has_model = False
-        self._begin_attempt(set())
+        self._has_model = False
+        self._verdict = Verdict(0)
+        self._begin_attempt(unfinished=set())
 
-    def _begin_attempt(self, hosts: set[str]) -> None:
-        self._unfinished = hosts
-        self._ready: dict[str, Message] = {}
+    def _begin_attempt(self, unfinished: set[str]) -> None:
+        self.phase = Phase.GATHERING
+        self._unfinished = unfinished
+        self._ready: dict[str, Ready] = {}
         self._failures = Failures()
         self._left: dict[str, list[int]] = {}
-        """Each host's ranks that ended well before anyone was told to end."""
-        self._orders: list[str] = []
-        """Of "stop" and "abort", those that were given. The first decides the verdict."""
-        self._hang_watch: HangWatch | None = None
+        self._orders: list[Notice] = []
+        """Of STOP and ABORT, those that were given. The first decides the verdict."""
+        self._hangs = HangWatch(self._hosts, self._settings, self._now)
         self._abort_at = self._ending_deadline = math.inf
 
     @property
     def deadline(self) -> float:
-        if self._decided:
+        """When `step` must be called, even with no event."""
+        if self.phase is Phase.DECIDED:
             return math.inf
-        return min(
-            self._arrival_deadline if self._absent else self._ending_deadline,
-            self._abort_at,
-            self._hang_watch.deadline if self._hang_watch else math.inf,
-        )
+        if self._absent:
+            return min(self._abort_at, self._arrival_deadline)
+        if self.phase is Phase.RUNNING:
+            return min(self._abort_at, self._hangs.deadline)
+        return min(self._abort_at, self._ending_deadline)
 
-    def joined(self, host: str) -> None:
-        self._absent.discard(host)
-        self._unfinished.add(host)
-        for order in self._orders:
-            self._link.send(host, order)
-
-    def lost(self, host: str, why: str) -> None:
-        self._unfinished.discard(host)
-        if not self._decided:
-            self._restarts_left = 0
-            self._failures.add_loss(host, why)
-            self._abort()
-
-    def received(self, host: str, message: Message) -> None:
-        match message["kind"]:
-            case "stop":
+    def step(self, event: LinkEvent | None, now: float) -> list[Effect]:
+        if self.phase is Phase.DECIDED:
+            return [Send(event.host, self._verdict)] if isinstance(event, Joined) else []
+        self._now, self._effects = now, []
+        match event:
+            case Joined(host):
+                self._absent.discard(host)
+                self._unfinished.add(host)
+                self._effects += [Send(host, order) for order in self._orders]
+            case Lost(host, why):
+                self._unfinished.discard(host)
                 self._restarts_left = 0
-                self._order("stop", self._settings.stop_grace, STOPPED_LATECOMER_WAIT)
-            case "restarting":
+                self._failures.add_loss(host, why, now)
+                self._abort()
+            case Received(host, message):
+                self._received(host, message)
+        self._review()
+        return self._effects
+
+    def _received(self, host: str, message: Message) -> None:
+        match message:
+            case Notice.STOP:
+                self._restarts_left = 0
+                self._order(Notice.STOP, self._settings.stop_grace, STOPPED_LATECOMER_WAIT)
+            case Notice.RESTARTING:
                 self._restarting.discard(host)
             case _ if host in self._restarting:
                 pass
-            case "ready":
+            case Ready() if self.phase is Phase.GATHERING:
                 self._ready[host] = message
-                if len(self._ready) == len(self._link.hosts) and not self._orders:
+                if len(self._ready) == len(self._hosts):
                     self._start()
-            case "moved" if self._hang_watch:
-                self._hang_watch.moved()
-            case "sampled" if self._hang_watch:
-                if found := self._hang_watch.sampled(host, message):
-                    self._hung(*found)
-            case "failed":
-                self._fail(Failure(**{key: message[key] for key in message.keys() - {"kind"}}))
-            case "left":
-                self._left.setdefault(host, []).extend(message["ranks"])
-            case "finished":
+            case Notice.MOVED:
+                self._hangs.moved(self._now)
+            case Sampled() if self.phase is Phase.RUNNING:
+                if hang := self._hangs.sampled(host, message, self._now):
+                    self._hung(hang)
+            case Failure():
+                self._fail(message)
+            case Left(ranks):
+                self._left.setdefault(host, []).extend(ranks)
+            case Finished(has_model):
                 self._unfinished.discard(host)
-                self._has_model |= message["has_model"]
+                self._has_model |= has_model
 
-    def review(self) -> None:
-        """Acts on deadlines, and gives the verdict once nobody is left to wait for."""
-        now = time.monotonic()
-        if self._absent and now >= self._arrival_deadline:
-            absent, self._absent, self._restarts_left = self._absent, set(), 0
-            if not self._orders:
-                self._fail(self._never_arrived(absent))
-        if now >= self._abort_at:
+    def _review(self) -> None:
+        """Acts on deadlines, and ends the attempt once nobody is left to wait for."""
+        if self._absent and self._now >= self._arrival_deadline:
+            if self.phase is Phase.GATHERING:
+                self._fail(self._never_arrived())
+            self._absent.clear()
+            self._restarts_left = 0
+        if self._now >= self._abort_at:
             self._abort()
-        if self._decided or self._absent:
-            return
-        if self._hang_watch:
-            self._hang_watch.review()
-        if self._unfinished and now < self._ending_deadline:
+        if self.phase is Phase.RUNNING and self._now >= self._hangs.deadline:
+            self._hangs.begin_round()
+            self._tell_all(Notice.SAMPLE)
+        if self._absent or (self._unfinished and self._now < self._ending_deadline):
             return
         if self._restarts_left and self._failures and self._failures.cause.can_retry:
             self._restart()
@@ -119,104 +154,106 @@ class Leader:
 
     def _start(self) -> None:
         """Each host gets the port and the key that the first host of its team has offered."""
-        firsts = {host: self._ready.get(own["team"], own) for host, own in self._ready.items()}
-        for host, own in self._ready.items():
-            if own["gpus"] not in (-1, firsts[host]["gpus"]):
-                problem = (
-                    f"The training hosts have different numbers of GPUs: {firsts[host]['gpus']} "
-                    f"on {own['team']}, {own['gpus']} on {host}.\nTrain on one instance type. If "
-                    "they are of one type, a GPU has failed: start the job again."
-                )
-                self._fail(Failure(problem))
-                return
-            if own["processes"] not in (0, firsts[host]["processes"]):
-                problem = (
-                    f"The hosts would run different numbers of processes: "
-                    f"{firsts[host]['processes']} on {own['team']}, {own['processes']} on {host}. "
-                    "Set trainshed_processes_per_host."
-                )
-                self._fail(Failure(problem))
-                return
+        firsts = {host: self._ready.get(own.team, own) for host, own in self._ready.items()}
         for host, first in firsts.items():
-            self._link.send(host, "start", port=first["port"], key=first["key"])
-        hosts = self._link.hosts
-        self._hang_watch = HangWatch(hosts, self._settings, lambda: self._tell_all("sample"))
+            if problem := _mismatch(host, self._ready[host], first):
+                self._fail(Failure(problem))
+                return
+        self.phase = Phase.RUNNING
+        self._hangs.moved(self._now)
+        self._effects += [Send(host, Start(each.port, each.key)) for host, each in firsts.items()]
 
-    def _hung(self, failure: Failure, stacks: str, must_end: bool) -> None:
-        self._journal.stacks = stacks
-        failure = replace(failure, reason=self._with_network_remedy(failure.reason))
-        if must_end:
-            self._journal.add_failure(failure, stacks)
+    def _hung(self, hang: Hang) -> None:
+        state = "hung" if hang.must_end else "seems to hang"
+        reason = f"The job {state}: nothing has moved for {hang.seconds:.0f} s. {hang.places}"
+        reason = clip(reason, MAX_REASON_LENGTH)
+        if self._has_efa:
+            from .diagnose.remedies import with_efa_remedy
+
+            reason = with_efa_remedy(reason)
+        failure = None
+        if hang.must_end:
+            failure = Failure(reason, can_retry=True)
             self._fail(failure)
+        elif self._settings.hang_timeout:
+            self._effects.append(Warn(reason))
         else:
-            advice = "" if self._settings.hang_timeout else "\ntrainshed_hang_timeout would end it."
-            self._journal.warn(failure.reason.replace("hung", "seems to hang", 1) + advice)
-        say(f"The ranks' stacks, innermost call last:\n{stacks}")
+            self._effects.append(Warn(f"{reason}\ntrainshed_hang_timeout would end it."))
+        self._effects.append(KeepStacks(hang.stacks, failure))
 
     def _fail(self, failure: Failure) -> None:
-        self._failures.add(failure)
+        self._failures.add(failure, self._now)
         if not failure.is_echo:
             self._abort()
-        elif not self._orders:
-            self._abort_at = min(self._abort_at, time.monotonic() + ECHO_WAIT)
+        elif self.phase is not Phase.ENDING:
+            self._abort_at = min(self._abort_at, self._now + ECHO_WAIT)
 
     def _abort(self) -> None:
-        self._order("abort", self._settings.failure_grace, LATECOMER_WAIT)
+        self._order(Notice.ABORT, self._settings.failure_grace, LATECOMER_WAIT)
 
-    def _order(self, order: str, grace: float, latecomer_wait: float) -> None:
-        now = time.monotonic()
-        self._hang_watch, self._abort_at = None, math.inf
-        self._arrival_deadline = min(self._arrival_deadline, now + latecomer_wait)
-        if order in self._orders or "abort" in self._orders:
-            return
-        if not self._orders:
-            self._ending_deadline = now + grace + REPORT_MARGIN
-        self._orders.append(order)
-        self._tell_all(order)
+    def _order(self, order: Notice, grace: float, latecomer_wait: float) -> None:
+        self._arrival_deadline = min(self._arrival_deadline, self._now + latecomer_wait)
+        if self.phase is not Phase.ENDING:
+            self.phase = Phase.ENDING
+            self._abort_at = math.inf
+            self._ending_deadline = self._now + grace + REPORT_MARGIN
+        if order not in self._orders and Notice.ABORT not in self._orders:
+            self._orders.append(order)
+            self._tell_all(order)
 
     def _restart(self) -> None:
         self._restarts_left -= 1
-        self._restarting = set(self._link.hosts)
-        self._tell_all("restart", reason=self._reason())
-        self._begin_attempt(set(self._link.hosts))
+        self._restarting = set(self._hosts)
+        self._tell_all(Restart(self._reason()))
+        self._begin_attempt(unfinished=set(self._hosts))
 
     def _decide(self) -> None:
-        self._decided, self._hang_watch, verdict = True, None, Verdict(0)
-        if self._orders[:1] == ["stop"]:
-            verdict = Verdict(STOPPED)
+        self.phase = Phase.DECIDED
+        if self._orders and self._orders[0] is Notice.STOP:
+            self._verdict = Verdict(STOPPED)
         elif self._failures:
-            verdict = Verdict(self._failures.cause.exit_code, self._reason())
+            self._verdict = Verdict(self._failures.cause.exit_code, self._reason())
         elif not self._has_model:
-            self._journal.warn("No host wrote to its model folder, so the job leaves no model.")
-        self._tell_all("verdict", exit_code=verdict.exit_code, reason=verdict.reason)
+            warning = "No host wrote to its model folder, so the job leaves no model."
+            self._effects.append(Warn(warning))
+        self._tell_all(self._verdict)
 
     def _reason(self) -> str:
+        """The cause, with what only the view of the whole job can add to it."""
+        from .diagnose import remedies
+
         cause = self._failures.cause
-        if not cause.is_echo or not self._left:
-            return self._with_network_remedy(cause.reason)
-        from .diagnose.remedies import LEFT_EARLY, UNEVEN_RANKS
+        if cause.is_echo and self._left:
+            ranks = name_ranks(rank for own in self._left.values() for rank in own)
+            who = f"{ranks} on {name_hosts(self._left)}"
+            return remedies.with_early_leavers(cause.reason, who)
+        if self._has_efa and remedies.suggests_blocked_efa(cause.reason):
+            return remedies.with_efa_remedy(cause.reason)
+        return cause.reason
 
-        ranks = name_ranks(rank for own in self._left.values() for rank in own)
-        hosts = name_hosts(self._left).partition(" ")[2]
-        headline = f"{ranks} on {hosts} finished while another rank still waited in a collective."
-        echo = cause.reason.replace(f"\n{LEFT_EARLY}", "")
-        return clip(f"{headline}\n{UNEVEN_RANKS}\n{echo}", MAX_REASON_LENGTH)
-
-    def _with_network_remedy(self, reason: str) -> str:
-        if len(self._link.hosts) == 1 or not find_efa_devices():
-            return reason
-        from .diagnose.remedies import with_efa_remedy
-
-        return with_efa_remedy(reason)
-
-    def _never_arrived(self, absent: set[str]) -> Failure:
+    def _never_arrived(self) -> Failure:
         return Failure(
-            f"{name_hosts(absent)} did not join the job within "
-            f"{self._settings.start_timeout:g} s (trainshed_start_timeout).\n"
+            f"{'Hosts' if len(self._absent) > 1 else 'Host'} {name_hosts(self._absent)} did not "
+            f"join the job within {self._settings.start_timeout:g} s (trainshed_start_timeout).\n"
             "The likely cause is a security group that does not let the job's hosts reach each "
-            f"other, here {self._link.leader} on port {self._settings.link_port}."
+            f"other, here {self._hosts[0]} on port {self._settings.link_port}."
         )
 
-    def _tell_all(self, kind: str, **fields: Any) -> None:
-        for host in self._link.hosts:
-            self._link.send(host, kind, **fields)
+    def _tell_all(self, message: Message) -> None:
+        self._effects += [Send(host, message) for host in self._hosts]
+
+
+def _mismatch(host: str, own: Ready, first: Ready) -> str | None:
+    """Why the host cannot train with the first of its team."""
+    if own.gpus not in (-1, first.gpus):
+        return (
+            f"The training hosts have different numbers of GPUs: {first.gpus} on {own.team}, "
+            f"{own.gpus} on {host}.\nTrain on one instance type. If they are of one type, a GPU "
+            "has failed: start the job again."
+        )
+    if own.processes not in (0, first.processes):
+        return (
+            f"The hosts would run different numbers of processes: {first.processes} on "
+            f"{own.team}, {own.processes} on {host}. Set trainshed_processes_per_host."
+        )
+    return None

@@ -1,292 +1,232 @@
-"""This host's share of the job: starting the workers, and ending them."""
+"""What outlasts this host's attempts: the plan, the workspace, and the means to start a worker."""
 
 import contextlib
-import math
 import os
-import signal
 import time
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import TYPE_CHECKING
 
-from ..contract.builtin_protocol import ABORT_SIGNAL, WORKSPACE_VARIABLE, Workspace
+from ..contract.builtin_protocol import WORKSPACE_VARIABLE, Workspace
 from ..contract.code import Entry
-from ..contract.errors import JobError
 from ..contract.job import Job
 from ..contract.machine import Machine, free_port
 from ..contract.settings import VARIABLE_PREFIX
+from ..contract.verdict import read_own_failure
 from ..dispatch.defaults import MASTER_PORT
 from ..dispatch.plan import Plan, Worker, make_plan
 from ..dispatch.script import LAUNCHERS
 from .code.helpers import ready_entry, start_preparing, start_syncing
-from .events import Inbox, NamesAwaited, RankOffered, SshCalled
+from .diagnose.remains import Kind, Output, Remains
+from .events import Inbox, NamesAwaited
 from .journal import Journal
+from .launch.direct import Direct
+from .link.messages import Ready
 from .link.sockets import in_background, is_loopback, usable_interfaces, wait_for_names
-from .log import say
-from .machine_signs import count_oom_kills
-from .observer import Observer
-from .process.child import Children, Process, Role
-from .process.descendants import Descendants
-from .process.rank_files import PATH_VARIABLE, PREFIX_VARIABLE
-from .process.reaper import MARK_VARIABLE, Keeper
+from .log import masked, say
+from .process.child import Process, Role
+from .process.rank_files import PATH_VARIABLE, PREFIX_VARIABLE, RankFiles
+from .process.reaper import Children
+from .process.resources import count_oom_kills, is_full
+from .process.tree import read_text
+from .process.worker import ScriptWorker, WorkerProcess
 from .process.workspace import make_temporary_folder, remove_folder
 
 if TYPE_CHECKING:
     from .launch.mpi import Mpi
-    from .monitor.nccl import TransportWatch
-
-_MPI_LAUNCH_TIMEOUT = 300.0
-_MPI_ATTEMPT_VARIABLE = "OMPI_MCA_job_attempt"
-"""mpirun hands it to its ranks, so that a late offer of an earlier attempt's can be told."""
+    from .monitor.nccl import NcclWatch
+    from .monitor.stacks import Sampler
 
 
 class Workers:
     def __init__(
         self, job: Job, machine: Machine, plan: Plan, inbox: Inbox, journal: Journal
     ) -> None:
-        self._journal = journal
         self.job = job
         self.plan = plan
         self._machine = machine
         self._inbox = inbox
+        self._journal = journal
         self._workspace = Workspace(make_temporary_folder())
-        self.children = Children(Keeper(self._workspace.folder))
-        self.observer = Observer(
-            job.layout, self._workspace, self.children, plan.program.is_built_in
-        )
+        self._setup_failure = self._workspace.folder / "setup.failure"
+        self.children = Children(self._workspace.folder)
+        self.launch: Direct | Mpi = Direct()
+        self.nccl: NcclWatch | None = None
+        self._sampler: Sampler | None = None
         self._entry: Entry | None = None
-        self._mpi: Mpi | None = None
-        self.transport: TransportWatch | None = None
-        self._master_port = MASTER_PORT
-        self._leaders_key = ""
-        self._has_said_notes = False
-        self.reset(restarts=0)
-
-    def reset(self, restarts: int) -> None:
-        """Forgets an earlier attempt, whose processes have all ended."""
-        self.awaited = 0
-        """How many workers are due, but not yet started."""
-        self.launch_deadline = math.inf
-        self.is_released = self._is_launched = self._is_ending = self._is_stopping = False
-        self.oom_kills_before = count_oom_kills()
-        self._restarts = restarts
-        self._early_events: list[RankOffered | SshCalled] = []
-        if restarts:
-            self.children.sweep()
-            for file in (*self._workspace.folder.glob("rank-*"), self.job.layout.failure):
-                file.unlink(missing_ok=True)
+        self._logged_notes: tuple[str, ...] = ()
+        self._oom_kills_before = count_oom_kills()
 
     @property
-    def deadline(self) -> float:
-        return min(self.launch_deadline, self.children.deadline)
-
-    @property
-    def is_clear(self) -> bool:
-        """Whether nothing of an attempt is left."""
-        return all(process.role is Role.COMPANION for process in self.children.running())
+    def has_oom_kill(self) -> bool:
+        """Whether the kernel has killed a process for lack of memory, during this attempt."""
+        return count_oom_kills() > self._oom_kills_before
 
     def prepare(self) -> bool:
         """Whether the code is ready. If not, a SETUP process has begun to fetch and install it."""
-        if setup := start_preparing(
-            self.job, self._machine, self.plan, self.observer.setup_failure_file
-        ):
+        setup = start_preparing(self.job, self._machine, self.plan, self._setup_failure)
+        if setup:
             self.children.add(setup)
         return setup is None
 
-    def offer(self) -> dict[str, Any]:
+    def offer(self) -> Ready:
         """Completes the plan for the code that is now there, and returns what the leader needs."""
-        program, me = self.plan.program, self.job.cluster.current_host
-        if not program.is_built_in:
-            self._entry = ready_entry(program.folder, program.name)
-            self.plan = make_plan(self.job, self._machine, self._entry)
-            program = self.plan.program
-        if program.distribution.engine == "mpi" and not self._mpi:
+        job, me = self.job, self.job.cluster.current_host
+        if job.script:
+            self._entry = ready_entry(self.plan.program.folder, job.script)
+            self.plan = make_plan(job, self._machine, self._entry)
+        program, engine = self.plan.program, self.plan.program.distribution.engine
+        if engine == "mpi" and isinstance(self.launch, Direct):
             from .launch.mpi import Mpi
 
-            self._mpi = Mpi(self.job, self.plan, self._workspace.folder, self.children, self._inbox)
-        # Connections to the last attempt's port may linger, and a laptop may run other jobs.
-        is_local = len(self.job.cluster.hosts) == 1 or is_loopback(me)
-        may_vary = self._restarts or (is_local and program.distribution.engine != "none")
-        usual = 0 if may_vary else MASTER_PORT
-        port = free_port(usual) if me == program.team.leader else 0
-        shares_gpus = self.plan.trains and program.distribution.engine != "none"
-        return {
-            "gpus": self._machine.gpus if shares_gpus and self.job.settings.gpu_check else -1,
-            "team": program.team.leader,
-            "processes": program.processes if self.plan.trains else 0,
-            "port": port,
-            "key": self._mpi.public_key if self._mpi else "",
-        }
+            self.launch = Mpi(job, self.plan, self._workspace.folder, self.children, self._inbox)
+        port = 0
+        if me == program.team.leader:
+            # Connections to the last attempt's port may linger, and a laptop may run other jobs.
+            is_local = len(job.cluster.hosts) == 1 or is_loopback(me)
+            may_vary = self._journal.restarts or (is_local and engine != "none")
+            port = free_port(0 if may_vary else MASTER_PORT)
+        compares_gpus = self.plan.trains and engine != "none" and job.settings.gpu_check
+        return Ready(
+            team=program.team.leader,
+            processes=program.processes if self.plan.trains else 0,
+            gpus=self._machine.gpus if compares_gpus else -1,
+            port=port,
+            key=self.launch.public_key,
+        )
 
-    def start(self, master_port: int, leaders_key: str) -> None:
-        self._master_port, self._leaders_key = master_port, leaders_key
-        self.awaited = len(self.plan.workers)
-        if names := self._names_needed():
-            in_background(self._await_names, names, self._restarts)
-        else:
-            self._launch()
+    def resolve_names(self) -> bool:
+        """Whether the workers can start at once. If not, NamesAwaited follows.
 
-    def handle(self, event: NamesAwaited | RankOffered | SshCalled) -> None:
-        if self._is_ending:
-            return
-        match event:
-            case NamesAwaited() if event.restarts != self._restarts:
-                pass
-            case RankOffered() if event.variables.get(_MPI_ATTEMPT_VARIABLE) != str(self._restarts):
-                pass
-            case NamesAwaited(None):
-                self._launch()
-            case NamesAwaited(host):
-                raise JobError(f"The name {host} did not resolve within trainshed_start_timeout.")
-            case RankOffered() | SshCalled() if not self._is_launched:
-                self._early_events.append(event)  # The leader's mpirun can be ahead of this host.
-            case SshCalled() if self._mpi:
-                self._mpi.answer(event)
-            case RankOffered() if self._mpi and self.awaited:
-                process = self._start_worker(self._mpi.worker_for(event, self._environment()))
-                with contextlib.suppress(OSError):  # Whatever binding mpirun was asked for.
-                    os.sched_setaffinity(process.pid, event.cpus)
+        A name may resolve on one host well before it does on another.
+        """
+        job, program = self.job, self.plan.program
+        if len(job.cluster.hosts) == 1 or self._journal.restarts or not job.settings.link_check:
+            return True
+        if job.environment.get("SM_STUDIO_LOCAL_MODE", "").lower() == "true":
+            return True
+        is_torch = program.distribution.engine == "torch"
+        names = (program.team.leader,) if is_torch else job.cluster.hosts
+        timeout = job.settings.start_timeout
+        in_background(lambda: self._inbox.put(NamesAwaited(wait_for_names(names, timeout))))
+        return False
 
-    def ask_to_stop(self) -> None:
-        self._end_launch()
-        self._is_stopping = True
-        for process in self._unfinished():
-            process.ask_to_stop(self.job.settings.stop_grace)
-        for process in self.children.running(Role.SETUP):
-            process.signal_group(signal.SIGTERM, self.job.settings.failure_grace)
-        self.children.look()
-
-    def abort(self, spared: Sequence[Process] = ()) -> None:
-        """`spared` workers are failing by themselves, and may be saving on their way out."""
-        self._end_launch()
-        is_built_in, grace = self.plan.program.is_built_in, self.job.settings.failure_grace
-        if self._is_stopping and not is_built_in:
-            return  # A script may well be able to save without its peers.
-        for process in self._unfinished():
-            if process in spared:
-                process.allow(grace)
-            elif is_built_in:
-                process.signal_group(ABORT_SIGNAL, grace)
-            else:
-                process.ask_to_stop(grace)
-        for process in self.children.running(Role.SETUP):
-            process.signal_group(signal.SIGTERM, grace)
-        self.children.look()
-
-    def release(self, is_final: bool) -> None:
-        """Ends what only served the workers."""
-        settings = self.job.settings
-        for process in self.children.running(Role.COMPANION) if is_final else []:
-            if process.kill_at == math.inf:
-                process.signal_group(signal.SIGTERM, settings.stop_grace)
-        if self.is_released:
-            return
-        self.is_released = True
-        if not self._is_ending:
-            self.abort()
-        if self._mpi:
-            self._mpi.release()
-        for process in self.children.running(Role.SERVICE, Role.BYSTANDER):
-            process.signal_group(signal.SIGTERM, settings.failure_grace)
-
-    def clean_up(self) -> None:
-        self.children.clean_up()
-        remove_folder(self._workspace.folder)
-
-    def _unfinished(self) -> list[Process]:
-        workers = [process for process in self.children.all if process.role is Role.WORKER]
-        return [process for process in workers if process.is_running or process.has_leftovers]
-
-    def _await_names(self, names: Sequence[str], restarts: int) -> None:
-        unresolved = wait_for_names(names, self.job.settings.start_timeout)
-        self._inbox.put(NamesAwaited(unresolved, restarts))
-
-    def _names_needed(self) -> tuple[str, ...]:
-        """A name may resolve on one host well before it does on another."""
-        cluster, program = self.job.cluster, self.plan.program
-        in_studio = self.job.environment.get("SM_STUDIO_LOCAL_MODE", "").lower() == "true"
-        if (
-            len(cluster.hosts) == 1
-            or in_studio
-            or self._restarts
-            or not self.job.settings.link_check
-        ):
-            return ()
-        return (program.team.leader,) if program.distribution.engine == "torch" else cluster.hosts
-
-    def _launch(self) -> None:
-        self._is_launched = True
+    def start_services(self, master_port: int) -> dict[str, str]:
+        """Starts all that must be there before the workers, and returns their environment."""
         cluster = self.job.cluster
         if len(cluster.hosts) > 1 and cluster.interface not in self._machine.interfaces:
             # Now that the hosts have met, it is known which network joins them.
             interfaces = usable_interfaces(cluster.interface, cluster.current_host)
             self._machine = replace(self._machine, interfaces=interfaces)
             self.plan = make_plan(self.job, self._machine, self._entry)
-        for note in () if self._has_said_notes else self.plan.notes:
-            say(note)
-        self._has_said_notes = True
+        for note in self.plan.notes:
+            if note not in self._logged_notes:
+                say(note)
+        self._logged_notes = self.plan.notes
         is_across_hosts = self.plan.trains and len(self.plan.program.team.hosts) > 1
-        if is_across_hosts and self._machine.gpus and not self.transport:
-            from .monitor.nccl import TransportWatch
+        if is_across_hosts and self._machine.gpus and not self.nccl:
+            from .monitor.nccl import NcclWatch
 
-            self.transport = TransportWatch(self.job, self.plan)
+            self.nccl = NcclWatch(self.job, self.plan)
         if sync := start_syncing(self.job, self.plan):
             self.children.add(sync)
-        for service in self.plan.services:
-            place = (self._environment() | dict(service.variables), self.plan.program.folder)
-            tag = f"[{service.name}] "
-            self.children.add(Process(Role.SERVICE, service.name, service.command, *place, tag=tag))
-        if not self._mpi:
-            for worker in self.plan.workers:
-                self._start_worker(worker)
-            return
-        attempt = {_MPI_ATTEMPT_VARIABLE: str(self._restarts)}
-        self._mpi.start(self._leaders_key, self._environment() | attempt)
-        if self.awaited:
-            self.launch_deadline = time.monotonic() + _MPI_LAUNCH_TIMEOUT
-        while self._early_events:
-            self.handle(self._early_events.pop(0))
+        environment, folder = self._environment(master_port), self.plan.program.folder
+        for name, command, variables in self.plan.services:
+            own = {**environment, **variables}
+            self.children.add(Process(Role.SERVICE, name, command, own, folder, f"[{name}] "))
+        return environment
 
-    def _start_worker(self, worker: Worker) -> Process:
-        program = self.plan.program
-        environment = self._environment() | dict(worker.variables)
-        evidence = self.observer.evidence(worker.rank)
-        environment[PREFIX_VARIABLE] = str(evidence.prefix)
+    def start(self, worker: Worker, shared: dict[str, str]) -> WorkerProcess:
+        program, files = self.plan.program, RankFiles(self._workspace, worker.rank)
+        environment = {**shared, **worker.variables, PREFIX_VARIABLE: files.prefix}
         folders = environment.get("PYTHONPATH", "").split(os.pathsep)
-        environment[PATH_VARIABLE] = os.pathsep.join(
-            f for f in folders if f.startswith(str(LAUNCHERS))
-        )
+        ours = [folder for folder in folders if folder.startswith(str(LAUNCHERS))]
+        environment[PATH_VARIABLE] = os.pathsep.join(ours)
         if "TORCHELASTIC_RESTART_COUNT" in worker.variables:
-            environment["TORCHELASTIC_RESTART_COUNT"] = str(self._restarts)
+            environment["TORCHELASTIC_RESTART_COUNT"] = str(self._journal.restarts)
         # The first rank's lines stay as they are, so that anchored metric regexes match.
         tag = "" if worker.variables.get("LOCAL_RANK", "0") == "0" else f"[rank {worker.rank}] "
-        place = (environment, program.folder, worker.rank, tag)
-        process = self.children.add(Process(Role.WORKER, program.name, program.command, *place))
-        if not program.is_built_in:
+        if program.is_built_in:
+            environment[WORKSPACE_VARIABLE] = str(self._workspace.folder)
+            process = WorkerProcess(program, environment, tag, files)
+        else:
             kept = (self.job.layout.model, self.job.checkpoints)
-            process.descendants = Descendants(process.pid, evidence, kept)
-        self.awaited -= 1
-        if not self.awaited:
-            self.launch_deadline = math.inf
-            running = self.children.running(Role.WORKER)
-            running.sort(key=lambda each: each.rank or 0)
-            listed = ", ".join(f"{each.title} as process {each.pid}" for each in running)
-            self._journal.tell(f"Started {listed}.", "started", [each.pid for each in running])
+            process = ScriptWorker(program, environment, tag, files, kept)
+        self.children.add(process)
+        if worker.cpus:
+            with contextlib.suppress(OSError):
+                os.sched_setaffinity(process.pid, worker.cpus)
         return process
 
-    def _end_launch(self) -> None:
-        self._is_ending = True
-        self.awaited, self.launch_deadline = 0, math.inf
+    def sample(self, running: Sequence[WorkerProcess]) -> None:
+        """Posts Sampled, in a while."""
+        from .monitor.stacks import Sampler
 
-    def _environment(self) -> dict[str, str]:
+        sampler = self._sampler or Sampler(self.plan.program.folder, self._workspace.folder)
+        self._sampler = sampler
+        ranks = [(each.files, each.roots) for each in running if self.plan.trains]
+        in_background(lambda: self._inbox.put(sampler.take(ranks)))
+
+    def remains(self, process: Process, status: int) -> Remains:
+        """All that diagnosis may know. `status` is the process's, or the one it will end with."""
+        import tempfile
+
+        job, program = self.job, self.plan.program
+        written = (job.checkpoints, job.layout.model, job.layout.output, tempfile.gettempdir())
+        kinds: dict[Role, Kind] = {Role.SETUP: "setup", Role.MPIRUN: "mpirun"}
+        remains = Remains(
+            kind=kinds.get(process.role, "service"),
+            name=process.name,
+            status=status,
+            host=job.cluster.current_host,
+            pid=process.pid,
+            time=time.time(),
+            outputs=[Output(masked(relay.tail), relay.last_heard) for relay in process.relays],
+            code=program.folder,
+            is_built_in=program.is_built_in,
+            was_overdue=process.was_killed,
+            has_oom_kill=self.has_oom_kill,
+            full_disks=[str(folder) for folder in written if is_full(Path(folder))],
+            is_shared_memory_full=is_full(Path("/dev/shm")),
+        )
+        if process.role is Role.SETUP:
+            account = masked(read_text(self._setup_failure))
+            return remains._replace(own_account=account, is_refusal=True)
+        if not isinstance(process, WorkerProcess):
+            return remains
+        files, refusal = process.files, process.files.refusal()
+        is_script = isinstance(process, ScriptWorker)
+        account = read_own_failure(job.layout) if is_script else refusal or files.failure()
+        return remains._replace(
+            kind="script" if is_script else "model",
+            rank=process.rank,
+            step=files.last_step(),
+            reports=files.exit_reports(),
+            crash=files.crash(),
+            own_account=masked(account),
+            is_refusal=bool(refusal),
+        )
+
+    def sweep(self) -> None:
+        """Forgets an earlier attempt, whose processes have all ended."""
+        self.children.sweep()
+        for file in (*self._workspace.folder.glob("rank-*"), self.job.layout.failure):
+            file.unlink(missing_ok=True)
+        self._oom_kills_before = count_oom_kills()
+
+    def clean_up(self) -> None:
+        self.children.clean_up()
+        remove_folder(self._workspace.folder)
+
+    def _environment(self, master_port: int) -> dict[str, str]:
         inherited = self.job.environment.items()
         environment = {key: text for key, text in inherited if not key.startswith(VARIABLE_PREFIX)}
         environment |= self.plan.variables
-        environment[MARK_VARIABLE] = f"{self._workspace.folder}/"
-        environment |= self.transport.variables() if self.transport else {}
+        environment[PREFIX_VARIABLE] = str(self._workspace.folder / "service")
+        if self.nccl:
+            environment |= self.nccl.variables()
         if self.plan.variables.get("MASTER_PORT") == str(MASTER_PORT):
-            environment["MASTER_PORT"] = str(self._master_port)
+            environment["MASTER_PORT"] = str(master_port)
         environment["SM_MASTER_PORT"] = environment["MASTER_PORT"]
-        if self.plan.program.is_built_in:
-            environment[WORKSPACE_VARIABLE] = str(self._workspace.folder)
         return environment

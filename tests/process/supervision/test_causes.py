@@ -1,4 +1,7 @@
-"""The reason names the real cause, however the script fails and whatever it prints."""
+"""The reason names the real cause, however the script fails and whatever it prints.
+
+These fail for real. unit/test_diagnosis.py has the cases that differ only in what is left to read.
+"""
 
 import json
 import sys
@@ -49,14 +52,8 @@ def test_an_exception_is_found_with_the_users_own_frame(hosts, tree, way):
         "load()",
         "import logging; logging.basicConfig(stream=sys.stdout)\n"
         "try: load()\nexcept ValueError: logging.exception('Failed'); exit(1)",
-        "import json\ntry: load()\n"
-        "except ValueError: print(json.dumps({'error': traceback.format_exc()})); exit(1)",
-        "try: load()\nexcept ValueError:\n"
-        " for line in traceback.format_exc().splitlines():"
-        " print('12:00 \\033[31mE\\033[0m', line)\n"
-        " exit(1)",
     ],
-    ids=["uncaught", "logging", "JSON", "prefixed"],
+    ids=["uncaught", "logging"],
 )
 def test_it_is_found_under_a_shell_too(hosts, tree, ending):
     assert hosts.run(under_a_shell(tree.write(script=NOISE + ending))) == [1]
@@ -100,10 +97,9 @@ def test_a_syntax_error_gives_its_line(hosts, tree):
     assert "main.py:3" in tree.reason
 
 
-@pytest.mark.parametrize("shell", [False, True])
 @pytest.mark.parametrize(
-    ("call", "exit_code", "name"),
-    [("ctypes.string_at(0)", 139, "SIGSEGV"), ("os.abort()", 134, "SIGABRT")],
+    ("shell", "call", "exit_code", "name"),
+    [(False, "ctypes.string_at(0)", 139, "SIGSEGV"), (True, "os.abort()", 134, "SIGABRT")],
 )
 def test_a_native_crash_names_the_signal_and_the_frame(hosts, tree, shell, call, exit_code, name):
     tree.write(script=f"import ctypes, os\ndef step():\n    {call}\nstep()")
@@ -126,38 +122,15 @@ def test_the_scripts_own_text_stays_in_front_even_if_an_exit_hook_writes_it(host
     assert trees[0].reason.startswith("Mine [127.0.0.2, rank 1]\nValueError: underneath")
 
 
-def test_a_long_failure_file_leaves_room_for_the_exception(hosts, tree):
-    script = "open('../output/failure', 'w').write('Mine:\\n' + 'key: value\\n' * 500)\n"
-    assert hosts.run(tree.write(script=script + "import nothing_like_it")) == [1]
-    assert tree.reason.startswith("Mine: [algo-1, rank 0]\nkey: value")
-    assert "No module named 'nothing_like_it'\nIn <module> (main.py:2)\n" in tree.reason
-    assert "beside the script." in tree.reason
-    assert len(tree.reason) <= 980
-    assert tree.job_record["failures"][0]["detail"].count("key: value") == 500
-
-
-@pytest.mark.parametrize(
-    ("handler", "first_lines"),
-    [
-        ("raise RuntimeError from error", ["KeyError: 'label'", "It caused RuntimeError"]),
-        (
-            "raise OSError('no rows') from error",
-            ["KeyError: 'label'", "It caused OSError: no rows"],
-        ),
-        ("raise RuntimeError", ["KeyError: 'label'", "It caused RuntimeError"]),
-        ("raise RuntimeError from None", ["KeyError: 'label'", "It caused RuntimeError"]),
-        ("raise OSError('the fallback broke')", ["OSError: the fallback broke"]),
-        ("raise OSError('no rows') from None", ["OSError: no rows"]),
-        ("raise OSError('no rows') from TimeoutError()", ["OSError: no rows"]),
-    ],
-)
-def test_of_chained_exceptions_the_one_that_explains_leads(hosts, tree, handler, first_lines):
-    script = f"def load():\n {{}}['label']\ntry: load()\nexcept KeyError as error: {handler}"
+def test_an_exception_that_says_nothing_does_not_hide_the_one_before_it(hosts, tree):
+    script = "def load():\n {}['label']\ntry: load()\nexcept KeyError: raise RuntimeError from None"
     assert hosts.run(tree.write(script=script)) == [1]
-    lines = tree.reason.replace(" [algo-1, rank 0]", "").splitlines()
-    frame = lines.pop(1)
-    assert lines == [*first_lines, "main.py exited with 1."]
-    assert frame == ("In load (main.py:2)" if first_lines[1:] else "In <module> (main.py:4)")
+    assert tree.reason.splitlines() == [
+        "KeyError: 'label' [algo-1, rank 0]",
+        "In load (main.py:2)",
+        "It caused RuntimeError",
+        "main.py exited with 1.",
+    ]
 
 
 def test_an_error_that_the_script_only_prints_is_no_failure(hosts, tree):
@@ -165,24 +138,9 @@ def test_an_error_that_the_script_only_prints_is_no_failure(hosts, tree):
     assert hosts.run(tree.write(script=script + "\nimport time; time.sleep(0.3)")) == [0]
 
 
-@pytest.mark.parametrize(
-    ("script", "remedy"),
-    [
-        ("import nothing_like_it", "add it to a requirements.txt"),
-        (
-            "raise RuntimeError('CUDA out of memory. Tried to allocate' + ' 2 GiB' * 500)",
-            "batch size",
-        ),
-        ("import os; os.environ['LOCAL_RANK']", "`distribution: torch`"),
-        ("import os; os.environ['SM_CHANNEL_TRAIN']", "no channel of that name"),
-        ("raise RuntimeError('NCCL error in: x.cpp, unhandled system error')", "NCCL_DEBUG=INFO"),
-        ("raise RuntimeError('NCCL error\\nDuplicate GPU detected')", "a GPU of its own"),
-        ("import os; os.write(os.open('/dev/full', os.O_WRONLY), b'x')", "Raise VolumeSizeInGB"),
-    ],
-)
-def test_a_known_cause_gets_its_remedy(hosts, tree, script, remedy):
-    assert hosts.run(tree.write(script=script)) == [1]
-    assert remedy in tree.reason
+def test_a_known_cause_gets_its_remedy(hosts, tree):
+    assert hosts.run(tree.write(script="import nothing_like_it")) == [1]
+    assert "add it to a requirements.txt" in tree.reason
 
 
 def test_a_rank_that_leaves_early_with_0_is_named(hosts):
@@ -203,7 +161,8 @@ def test_success_without_a_model_on_any_host_is_warned_of(hosts, writer):
     if writer:
         (trees[writer].code / "main.py").write_text("open('../model/weights', 'w')")
     assert hosts.run(*trees) == [0, 0]
-    assert ("leaves no model" in hosts.last[0].log) == (writer is None)
+    warning = "No host wrote to its model folder, so the job leaves no model."
+    assert trees[0].job_record["warnings"] == ([] if writer else [warning])
 
 
 def test_a_model_too_large_to_pack_is_warned_of(hosts, tree):

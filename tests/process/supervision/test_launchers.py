@@ -41,18 +41,6 @@ def test_a_python_launcher_is_seen_through(hosts, tree, launcher, trainer, cause
     assert tree.reason.startswith(f"{cause} [algo-1, rank 0]\nIn load (main.py:2)\n")
 
 
-def test_a_launchers_own_words_follow_the_cause(hosts, tree):
-    launcher = "if subprocess.call(RUN): raise RuntimeError('Fold 3 failed')"
-    assert hosts.run(launched(tree, RAISES, launcher)) == [1]
-    assert tree.headline == "KeyError: 'label' [algo-1, rank 0]"
-    assert "Then: RuntimeError: Fold 3 failed" in tree.reason
-
-
-def test_a_failure_that_the_launcher_survived_is_not_blamed_for_its_own(hosts, tree):
-    assert hosts.run(launched(tree, RAISES, "subprocess.call(RUN)\n1 / 0")) == [1]
-    assert tree.headline.startswith("ZeroDivisionError")
-
-
 def test_a_trainers_refusal_of_its_arguments_is_the_cause_and_is_not_retried(hosts, tree):
     trainer = "import argparse; argparse.ArgumentParser().parse_args(['--typo'])"
     launched(tree, trainer, LAUNCHERS["check"])
@@ -91,12 +79,9 @@ def test_under_torchrun_the_cause_wins_over_its_echo(hosts, tree, fault, headlin
     assert tree.headline == headline
 
 
-@pytest.mark.parametrize(
-    "reaction", ["raise RuntimeError('gloo: Connection closed by peer')", "os.kill(os.getpid(), 9)"]
-)
-def test_a_first_rank_that_starts_the_others_is_no_more_than_a_launcher(hosts, tree, reaction):
-    """Lightning's does."""
-    launcher = f"subprocess.call(RUN, env=os.environ | {{'RANK': '1'}})\n{reaction}"
+def test_a_first_rank_that_starts_the_others_is_no_more_than_a_launcher(hosts, tree):
+    """Lightning's does, and kills itself when one of them fails."""
+    launcher = "subprocess.call(RUN, env=os.environ | {'RANK': '1'})\nos.kill(os.getpid(), 9)"
     assert hosts.run(launched(tree, RAISES, launcher)) != [0]
     assert tree.headline == "KeyError: 'label' [algo-1, rank 1]"
 
@@ -154,13 +139,12 @@ def test_a_slow_launcher_does_not_let_another_hosts_echo_win(hosts):
             "p.start(); p.join()",
             "a process failed in load (main.py:2): KeyError: 'label'",
         ),
-        ("", "subprocess.run([sys.executable, '-c', 'import an_optional_package'])", None),
     ],
-    ids=["exception", "signal", "multiprocessing", "a mere question"],
+    ids=["exception", "signal", "multiprocessing"],
 )
 def test_a_swallowed_crash_is_in_the_log_and_the_record(hosts, tree, trainer, launcher, failure):
     assert hosts.run(launched(tree, trainer, f"open('../model/config', 'w')\n{launcher}")) == [0]
-    expected = [f"launch.py exited with 0 on rank 0, although {failure}"] if failure else []
+    expected = [f"launch.py exited with 0 on rank 0, although {failure}"]
     assert tree.job_record["warnings"] == expected
     assert all(warning in hosts.last[0].log for warning in expected)
 

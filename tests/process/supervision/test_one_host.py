@@ -6,6 +6,7 @@ import signal
 import pytest
 
 from support.processes import is_alive, wait_until
+from trainshed.contract.record import Event
 
 SLEEP = "import time\nprint('waiting')\ntime.sleep(600)"
 
@@ -21,6 +22,23 @@ def test_success_leaves_the_success_file_and_a_record(hosts, tree):
     assert record["format"] == 1
     assert record["verdict"] == {"outcome": "succeeded", "exit_code": 0, "reason": ""}
     assert record["peak_memory_kib"]["largest_worker"] > 0
+
+
+def test_events_can_be_followed_live_and_are_kept_in_the_record(hosts, tree):
+    script = "import os\nopen('pid-' + os.environ['RANK'], 'w').write(str(os.getpid()))\n"
+    tree.write({"trainshed_processes_per_host": 2}, script=script + SLEEP).output.mkdir()
+    tree.events.write_text("from an earlier run\n")
+    host = hosts.start(tree)
+    wait_until(lambda: host.log.count("waiting") == 2 and "Started" in host.log, "both ranks")
+    started = Event(**json.loads(tree.events.read_text().splitlines()[-1]))
+    assert started.kind == "started"
+    assert started.pids == [int((tree.code / f"pid-{rank}").read_text()) for rank in (0, 1)]
+    host.process.terminate()
+    assert host.wait() == 143
+    events = [json.loads(line) for line in tree.events.read_text().splitlines()]
+    kinds = [event["kind"] for event in events]
+    assert kinds[:6] == ["ready", "note", "started", "stopping", "exited", "exited"]
+    assert tree.job_record["timeline"] == events
 
 
 def test_arguments_and_variables_arrive_unchanged(hosts, tree):

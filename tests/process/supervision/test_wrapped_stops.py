@@ -158,3 +158,30 @@ def test_a_script_that_has_failed_has_the_whole_grace_for_its_own_saving(hosts, 
     """
     assert hosts.run(tree.write(PATIENT, script=script)) == [1]
     assert (tree.code / "saved").exists()
+
+
+AGREES = """
+import os, signal, sys, time
+signal.signal(signal.SIGTERM, lambda *_: None)  # It would vote at the end of its step.
+open(f"{os.environ['PYTHON_PROBE_PREFIX']}.{os.getpid()}.agrees", "w")
+"""
+
+
+@pytest.mark.parametrize("agrees", [True, False])
+def test_exiting_with_143_is_a_stop_only_for_a_trainer_that_agrees_on_stops(hosts, agrees):
+    trees = hosts.trees(2, PATIENT, script="import time; time.sleep(600)")
+    (trees[1].code / "main.py").write_text(AGREES * agrees + "raise SystemExit(143)")
+    assert hosts.run(*trees) == [143, 143]
+    outcomes = [tree.job_record["verdict"]["outcome"] for tree in trees]
+    assert outcomes == ["stopped" if agrees else "failed"] * 2
+
+
+def test_a_trainer_that_agrees_on_stops_does_not_wait_for_a_peer_that_has_failed(hosts):
+    trees = hosts.trees(2, PATIENT, script=AGREES + "open('ready', 'w'); time.sleep(600)")
+    trees[0].start_with("run.sh", "#!/bin/bash\npython main.py\ntouch went-on")
+    ready = str(trees[0].code / "ready")
+    fails = f"import os, time\nwhile not os.path.exists({ready!r}): time.sleep(0.01)\nexit(3)"
+    (trees[1].code / "main.py").write_text(fails)
+    assert hosts.run(*trees) == [3, 3]
+    assert trees[0].job_record["failures"] == []
+    assert not (trees[0].code / "went-on").exists()

@@ -14,9 +14,8 @@ from typing import Any
 from ...contract.layout import ROOT_VARIABLE
 from ...contract.machine import Machine, count_cpus, count_gpus, free_port, visible_gpu
 from ...contract.settings import VARIABLE_PREFIX
-from ...supervise.process.rank_files import read_text
 from ...supervise.process.reaper import KEEPER_NAME
-from ...supervise.process.tree import ProcessTree, send
+from ...supervise.process.tree import ProcessTree, read_text, send
 from ..jobfile.job_file import JobFile
 from ..jobfile.rehearsal import Rehearsal
 from . import sync_agent

@@ -3,8 +3,9 @@
 import json
 import os
 import signal
-import time
+import sys
 from pathlib import Path
+from typing import NamedTuple
 
 from ...contract.code import Entry, find_entry
 from ...contract.errors import JobError
@@ -13,9 +14,29 @@ from ...contract.machine import Machine
 from ...dispatch.caches import cache_variables
 from ...dispatch.plan import Plan
 from ..log import say
-from ..process.child import Process, Role, helper_command
+from ..process.child import Process, Role
 from .caches import link_caches
-from .task import CodeTask
+
+
+class CodeTask(NamedTuple):
+    """What has to be done to a script's code before it can run."""
+
+    source: str | None
+    """Where the code is, unless it is already in its folder."""
+    folder: str
+    script: str
+    python: str
+    named_requirements: str | None
+    failure_file: str = ""
+    python_by_framework: dict[str, str] | None = None
+    """Where the code's imports decide which environment gets its requirements."""
+
+    def pip_arguments(self, is_python: bool = True) -> list[str]:
+        folder = Path(self.folder)
+        arguments = ["."] if is_python and (folder / "setup.py").is_file() else []
+        if self.named_requirements or (folder / "requirements.txt").is_file():
+            arguments += ["-r", self.named_requirements or "requirements.txt"]
+        return arguments
 
 
 def start_preparing(job: Job, machine: Machine, plan: Plan, failure_file: Path) -> Process | None:
@@ -32,9 +53,9 @@ def start_preparing(job: Job, machine: Machine, plan: Plan, failure_file: Path) 
     if program.awaits_imports:
         pythons = {name: machine.python_for(name) for name in machine.frameworks}
         task = task._replace(python_by_framework=pythons)
-    command = helper_command("prepare", json.dumps(task._asdict()))
+    command = _command("prepare", json.dumps(task._asdict()))
     setup = Process(Role.SETUP, "Preparing the code", command, _environment(job, plan), Path("/"))
-    setup.kill_at = time.monotonic() + job.settings.install_timeout
+    setup.allow(job.settings.install_timeout)
     return setup
 
 
@@ -61,7 +82,7 @@ def start_syncing(job: Job, plan: Plan) -> Process | None:
         return None
     parts = (target.rstrip("/"), job.environment.get("TRAINING_JOB_NAME"), "output/intermediate")
     uri, spare = "/".join(filter(None, parts)), job.layout.output_data / "intermediate"
-    command = helper_command("sync", str(folder), uri, str(spare))
+    command = _command("sync", str(folder), uri, str(spare))
     before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])  # For it to inherit.
     try:
         return Process(
@@ -75,3 +96,9 @@ def _environment(job: Job, plan: Plan) -> dict[str, str]:
     """Without the code's folder on the import path, where a file could shadow a module."""
     kept = {name: plan.variables[name] for name in ("PATH", "SAGEMAKER_REGION")}
     return {**job.environment, **cache_variables(job), **kept}
+
+
+def _command(name: str, *arguments: str) -> list[str]:
+    """Runs a module of this folder in the dispatcher's own Python, as isolated as that is."""
+    isolation = ["-I"] if sys.flags.isolated else []
+    return [sys.executable, *isolation, "-m", f"{__package__}.{name}", *arguments]

@@ -9,8 +9,8 @@ from ...contract.errors import JobError
 from ...contract.imports import implied_frameworks, only_framework
 from ...contract.verdict import FAILED
 from .fetch import fetch
+from .helpers import CodeTask
 from .install import install
-from .task import CodeTask
 
 
 def prepare(task: CodeTask) -> None:

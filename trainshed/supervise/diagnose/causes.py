@@ -8,8 +8,8 @@ import signal
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..process.rank_files import STALE_AFTER, Ending
 from .failure import signal_name
+from .remains import STALE_AFTER, ExitReport, Remains
 from .tracebacks import Frame, frames_in, last_exception, last_start, plain_lines
 
 # What the engines say on the ranks that outlive the one that failed.
@@ -37,22 +37,9 @@ _TORCHRUNS_RANK = re.compile(r"Root Cause.*?rank +: (\d+)", re.DOTALL)
 _CRASH_START = "Fatal Python error"
 _REACTION_TIME = 20.0
 _KEPT_CHARACTERS = 16 * 1024
-
-
-class Remains(NamedTuple):
-    """What a failed worker has left. Its secrets are masked."""
-
-    name: str
-    pid: int
-    status: int
-    time: float
-    endings: Sequence[Ending] = ()
-    """Of its Python processes, oldest first."""
-    crash: str = ""
-    tails: Sequence[str] = ()
-    """The ends of its standard error and output."""
-    recent: Sequence[str] = ()
-    """The last lines of those."""
+_RECENT_LINES = 8
+_TOGETHER = 2.0
+"""Of a stream that fell silent this much earlier than the other, the last words are not news."""
 
 
 class Cause(NamedTuple):
@@ -71,17 +58,23 @@ def is_echo(text: str) -> bool:
 
 
 def find_cause(remains: Remains) -> Cause:
-    own = next((ending for ending in remains.endings if ending.pid == remains.pid), None)
-    outer = cause_in(own) if own and remains.status > 0 else Cause()
+    """`outer` is what the worker itself has reported, and `inner` what a process under it has."""
+    outer = inner = Cause()
+    own = [report for report in remains.reports if report.pid == remains.pid]
+    if own and remains.status > 0:
+        outer = cause_in(own[0])
     if _explains(outer) and not _only_passes_on(outer):
         return outer
-    below = first_failure([each for each in remains.endings if each is not own], remains.time)
-    inner = cause_in(below)._replace(status=below.exit_code) if below else Cause()
+
+    below = _first_failure([each for each in remains.reports if each not in own], remains.time)
+    if below:
+        inner = cause_in(below)._replace(status=below.exit_code)
     if number := _own_signal(remains.status):
         # Lightning's first rank kills itself when another has failed, as `kill 0` does a shell.
         is_reaction = below and remains.time - below.time < _REACTION_TIME
-        is_sent = number in (signal.SIGKILL, signal.SIGTERM)
-        return inner if is_sent and is_reaction and _explains(inner) else _crash(remains)
+        if is_reaction and number in (signal.SIGKILL, signal.SIGTERM) and _explains(inner):
+            return inner
+        return _crash(remains)
     if _explains(inner):
         return _followed_by(inner, outer)
     if number := _childs_signal(remains):
@@ -98,48 +91,78 @@ def find_cause(remains: Remains) -> Cause:
     return _in_log(remains) or Cause(detail=outer.detail, rank=inner.rank, status=status)
 
 
-def cause_in(ending: Ending) -> Cause:
-    lines = plain_lines(ending.text)
+def failure_under_way(reports: Sequence[ExitReport], now: float) -> int:
+    """The exit code of a trainer whose launcher has yet to pass its failure on, or else zero."""
+    first = _first_failure(reports, now)
+    return first.exit_code if first and first.text and not is_echo(first.text) else 0
+
+
+def recent_output(remains: Remains) -> list[str]:
+    """Standard error comes last, since it is the likelier to hold the cause."""
+    # If a process has exited without a word, the log's echoes are its neighbours'.
+    first = _first_failure(remains.reports, remains.time)
+    has_echoes = any(is_echo(report.text) for report in remains.reports)
+    drops_echoes = bool(first and not first.text and has_echoes)
+    latest = max((output.last_heard for output in remains.outputs), default=0)
+    lines = []
+    for output in reversed(remains.outputs):
+        if output.last_heard > latest - _TOGETHER:
+            lines += _without_launchers(plain_lines(output.tail), drops_echoes)[-_RECENT_LINES:]
+    return lines
+
+
+def cause_in(report: ExitReport) -> Cause:
+    lines = plain_lines(report.text)
     raised = last_exception(lines)
     if not raised:
-        return Cause(lines, (), ending.text, ending.rank)
+        return Cause(lines, (), report.text, report.rank)
     headline, *rest = raised.message
     wrapper = [f"It caused {raised.wrapper}"] if raised.wrapper else []
-    return Cause([headline, *wrapper, *rest], raised.frames, ending.text, ending.rank)
+    return Cause([headline, *wrapper, *rest], raised.frames, report.text, report.rank)
 
 
-def first_failure(endings: Sequence[Ending], now: float) -> Ending | None:
+def _first_failure(reports: Sequence[ExitReport], now: float) -> ExitReport | None:
     """Of the processes that were launched last, the one whose failure began it all."""
-    recent: list[Ending] = []
-    for ending in reversed(endings):  # Each launcher may take a while to pass a failure up.
-        if now - ending.time > STALE_AFTER:
+    recent: list[ExitReport] = []
+    for report in reversed(reports):  # Each launcher may take a while to pass a failure up.
+        if now - report.time > STALE_AFTER:
             break
-        recent.insert(0, ending)
-        now = ending.time
-    parents = {ending.parent for ending in recent}
-    innermost = [e for e in recent if e.pid not in parents or not _only_passes_on(cause_in(e))]
-    innermost = [ending for ending in innermost if not is_launchers(ending)]
+        recent.insert(0, report)
+        now = report.time
+    parents = {report.parent for report in recent}
+    innermost = []
+    for report in recent:
+        is_relayed = report.pid in parents and _only_passes_on(cause_in(report))
+        if not is_relayed and not is_launchers(report):
+            innermost.append(report)
     if not innermost:
         return None
     last = innermost[-1]
-    together = [e for e in innermost if e.parent == last.parent and e.time >= last.started]
-    telling = [ending for ending in together if ending.text and not is_echo(ending.text)]
-    mute = [ending for ending in together if not ending.text]
+    siblings = [each for each in innermost if each.parent == last.parent]
+    together = [each for each in siblings if each.time >= last.started]
+    telling = [each for each in together if each.text and not is_echo(each.text)]
+    mute = [each for each in together if not each.text]
     return (telling or mute or together or [last])[0]
 
 
-def is_launchers(ending: Ending) -> bool:
-    lines = cause_in(ending).lines
+def is_launchers(report: ExitReport) -> bool:
+    lines = cause_in(report).lines
     return bool(lines and _LAUNCHER_ERROR.search(lines[0]))
 
 
-def has_silent_cause(endings: Sequence[Ending], now: float) -> bool:
-    """Whether a process has exited without a word, and the log's echoes are its neighbours'."""
-    first = first_failure(endings, now)
-    return bool(first and not first.text and any(is_echo(each.text) for each in endings))
+def crash_in(texts: Sequence[str]) -> Cause:
+    """The last dump of faulthandler's in the first text that has one."""
+    for text in texts:
+        if _CRASH_START in text:
+            dump = text[text.rindex(_CRASH_START) :]
+            # With several threads, only the one that crashed counts.
+            heading = "Current thread" if "Current thread" in dump else "Stack ("
+            stack = dump.rpartition(heading)[2].partition("\n\n")[0]
+            return Cause(frames=frames_in(stack)[::-1], detail=dump)
+    return Cause()
 
 
-def without_launchers(lines: list[str], and_echoes: bool = False) -> list[str]:
+def _without_launchers(lines: list[str], and_echoes: bool = False) -> list[str]:
     """The log as it stood when the trainer ended."""
     while (start := last_start(lines)) is not None:
         raised = last_exception(lines[start:])
@@ -179,41 +202,39 @@ def _followed_by(inner: Cause, outer: Cause) -> Cause:
 
 def _childs_signal(remains: Remains) -> int:
     """Only the launcher learns of it. It ends the other workers itself, with SIGTERM."""
-    reports = [e.text for e in remains.endings if remains.time - e.time < STALE_AFTER]
-    for text in [*reports, *(tail[-2000:] for tail in remains.tails)]:
+    texts = [each.text for each in remains.reports if remains.time - each.time < STALE_AFTER]
+    texts += [output.tail[-2000:] for output in remains.outputs]
+    for text in texts:
         for name, *numbers in _CHILDS_SIGNAL.findall(text):
             number = getattr(signal, name, 0) if name else int("".join(numbers))
             if number and number != signal.SIGTERM:
                 return int(number)
     # As from sys.exit(process.returncode).
-    codes = [e.exit_code for e in remains.endings if not e.text and e.exit_code == remains.status]
-    for number in (signal.SIGKILL, signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS):
-        if 256 - number in codes:
+    if any(each.exit_code == remains.status and not each.text for each in remains.reports):
+        number = 256 - remains.status
+        if number in (signal.SIGKILL, signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS):
             return number
     return 0
 
 
 def _rank_blamed(remains: Remains) -> int | None:
-    for ending in reversed(remains.endings):
-        if found := _TORCHRUNS_RANK.search(ending.text):
+    for report in reversed(remains.reports):
+        if found := _TORCHRUNS_RANK.search(report.text):
             return int(found[1])
     return None
 
 
 def _crash(remains: Remains) -> Cause:
-    text = next((each for each in (remains.crash, *remains.tails) if _CRASH_START in each), "")
-    dump = _CRASH_START + text.rpartition(_CRASH_START)[2] if text else ""
-    if "Current thread" in dump:  # With several threads, only the one that crashed counts.
-        stack = dump.rpartition("Current thread")[2].partition("\n\n")[0]
-    else:
-        stack = dump.rpartition("Stack (")[2].partition("\n\n")[0]
-    return Cause((), frames_in(stack)[::-1], "\n".join([*remains.recent, dump]).strip())
+    crash = crash_in([remains.crash, *(output.tail for output in remains.outputs)])
+    return crash._replace(detail="\n".join([*recent_output(remains), crash.detail]).strip())
 
 
 def _in_log(remains: Remains) -> Cause | None:
-    for tail in remains.tails:
-        raised = last_exception(without_launchers(plain_lines(tail)))
-        if raised and any((raised.wrapper or raised.message[0]) in line for line in remains.recent):
+    """An exception counts only if it is among the last things that were printed."""
+    recent = recent_output(remains)
+    for tail, _ in remains.outputs:
+        raised = last_exception(_without_launchers(plain_lines(tail)))
+        if raised and any((raised.wrapper or raised.message[0]) in line for line in recent):
             wrapper = [f"It caused {raised.wrapper}"] if raised.wrapper else []
             return Cause([raised.message[0], *wrapper], raised.frames, tail[-_KEPT_CHARACTERS:])
     return None

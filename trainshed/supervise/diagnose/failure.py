@@ -2,21 +2,19 @@
 
 import math
 import signal
-import time
 from collections.abc import Iterable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from ...contract.cluster import in_rank_order
 from ...contract.verdict import FAILED, MAX_REASON_LENGTH
 from ..log import masked
 
-_MAX_HEADLINE_LENGTH = 500
+MAX_HEADLINE_LENGTH = 500
 _LOSS_OUTRANKS = 1.0
 """Ranks may notice that a host is gone this many seconds before the link does."""
 
 
-@dataclass(frozen=True)
-class Failure:
+class Failure(NamedTuple):
     reason: str
     exit_code: int = FAILED
     is_echo: bool = False
@@ -24,6 +22,10 @@ class Failure:
     can_retry: bool = False
     source: str = ""
     """A later account from the same source replaces this one, and keeps its place."""
+
+    @property
+    def headline(self) -> str:
+        return self.reason.splitlines()[0]
 
 
 class Failures:
@@ -35,15 +37,15 @@ class Failures:
     def __bool__(self) -> bool:
         return bool(self._by_source)
 
-    def add(self, failure: Failure) -> None:
-        self._first_heard = min(self._first_heard, time.monotonic())
+    def add(self, failure: Failure, now: float) -> None:
+        self._first_heard = min(self._first_heard, now)
         self._by_source[failure.source or failure.reason] = failure
 
-    def add_loss(self, host: str, why: str) -> None:
+    def add_loss(self, host: str, why: str, now: float) -> None:
         loss = Failure(f"Host {host} was lost: {why}.")
-        if time.monotonic() - self._first_heard < _LOSS_OUTRANKS:
+        if now - self._first_heard < _LOSS_OUTRANKS:
             self._loss = self._loss or loss
-        self.add(loss)
+        self.add(loss, now)
 
     @property
     def cause(self) -> Failure:
@@ -54,14 +56,14 @@ class Failures:
 def failure_at(place: str, account: str) -> Failure:
     """The account's first line and the place come first; the rest is cut to fit."""
     headline, _, detail = masked(account).strip().partition("\n")
-    reason = f"{clip(headline, _MAX_HEADLINE_LENGTH)} [{place}]\n{detail}".strip()
+    reason = f"{clip(headline, MAX_HEADLINE_LENGTH)} [{place}]\n{detail}".strip()
     return Failure(clip(reason, MAX_REASON_LENGTH))
 
 
 def name_hosts(hosts: Iterable[str], most: int = 8) -> str:
     names = in_rank_order(hosts)
     more = f" and {len(names) - most} more" if len(names) > most else ""
-    return f"{'Hosts' if len(names) > 1 else 'Host'} {', '.join(names[:most])}{more}"
+    return ", ".join(names[:most]) + more
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

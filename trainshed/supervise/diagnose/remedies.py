@@ -1,14 +1,12 @@
 """Known causes of failure, and what to do about each."""
 
 import re
-from collections.abc import Iterable
-from pathlib import Path
 
 from ...contract.code import closed_library_advice
 from ...contract.efa import SECURITY_GROUP_RULE
 from ...contract.verdict import MAX_REASON_LENGTH
-from ..machine_signs import is_full
 from .failure import clip
+from .remains import Remains
 
 NEEDS_IMAGE = "A built-in model needs the packages of trainshed's image. Use ./build.sh cpu."
 OUT_OF_MEMORY = (
@@ -16,7 +14,7 @@ OUT_OF_MEMORY = (
     "fewer processes, data loader workers or cached examples."
 )
 LEFT_EARLY = "This only shows that another rank left early, perhaps by exiting with 0."
-UNEVEN_RANKS = (
+_UNEVEN_RANKS = (
     "Give every rank the same number of batches, or use hvd.join() or torch's Join, and call each "
     "collective on all ranks."
 )
@@ -63,23 +61,31 @@ _BY_PATTERN = {
         f"allow all traffic within itself. {SECURITY_GROUP_RULE}"
     ),
 }
-_BLOCKED_EFA = re.compile(
-    r"^The job hung|collective operation timeout|ncclRemoteError|remote process exited"
-)
+
+
+def with_early_leavers(echo: str, who: str) -> str:
+    """For a job whose only failures are broken connections to ranks that had ended well."""
+    headline = f"{who} finished while another rank still waited in a collective."
+    echo = echo.replace(f"\n{LEFT_EARLY}", "")
+    return clip(f"{headline}\n{_UNEVEN_RANKS}\n{echo}", MAX_REASON_LENGTH)
+
+
+def suggests_blocked_efa(reason: str) -> bool:
+    symptoms = ("collective operation timeout", "ncclRemoteError", "remote process exited")
+    return any(symptom in reason for symptom in symptoms)
 
 
 def with_efa_remedy(reason: str) -> str:
     """For hosts with EFA. NCCL chooses it even if a security group blocks it, and then waits."""
-    if not _BLOCKED_EFA.search(reason) or SECURITY_GROUP_RULE in reason:
+    if SECURITY_GROUP_RULE in reason:
         return reason
     remedy = f"\nIf no step has finished yet, EFA may be blocked. {SECURITY_GROUP_RULE}"
     return clip(reason.replace(f"\n{LEFT_EARLY}", ""), MAX_REASON_LENGTH - len(remedy)) + remedy
 
 
-def remedy_for(symptom: str, folders: Iterable[Path], is_built_in: bool = False) -> str:
-    """`folders` are those that the job writes to."""
+def remedy_for(symptom: str, remains: Remains) -> str:
     if missing := re.search(r"No module named '([\w.]+)'", symptom):
-        if is_built_in:
+        if remains.is_built_in:
             return NEEDS_IMAGE
         return closed_library_advice(missing[1]) or (
             f"If {missing[1].partition('.')[0]} is a package, add it to a requirements.txt beside "
@@ -92,14 +98,11 @@ def remedy_for(symptom: str, folders: Iterable[Path], is_built_in: bool = False)
     is_no_space = "No space left on device" in symptom or "Disk quota exceeded" in symptom
     # torch.save does not say why its write failed.
     is_failed_write = "file write failed" in symptom or "unexpected pos" in symptom
-    if (is_bus_error or is_no_space) and ("/dev/shm" in symptom or is_full(Path("/dev/shm"))):
+    if (is_bus_error or is_no_space) and ("/dev/shm" in symptom or remains.is_shared_memory_full):
         return _SHARED_MEMORY
     if is_bus_error:
         return "A bus error usually means that shared memory (/dev/shm) was full."
-    full = [str(folder) for folder in folders if is_full(folder)]
-    if is_no_space or (is_failed_write and full):
-        return (
-            f"The disk{f' of {full[0]}' if full else ''} is full. Raise VolumeSizeInGB, or keep "
-            "fewer checkpoints."
-        )
+    if is_no_space or (is_failed_write and remains.full_disks):
+        disk = f"The disk of {remains.full_disks[0]}" if remains.full_disks else "The disk"
+        return f"{disk} is full. Raise VolumeSizeInGB, or keep fewer checkpoints."
     return ""

@@ -5,11 +5,13 @@ That starts the worker, so its environment, signals and log are handled as under
 """
 
 import json
+import math
 import os
-import signal
 import socket
 import struct
 import sys
+import time
+from collections.abc import Sequence
 from pathlib import Path
 
 from ...contract.errors import JobError
@@ -17,18 +19,29 @@ from ...contract.job import Job
 from ...dispatch.plan import Plan, Worker
 from ...dispatch.script import LAUNCHERS
 from ..diagnose.remedies import NEEDS_IMAGE
-from ..events import Inbox, RankOffered, SshCalled
+from ..events import Inbox, LaunchEvent, RankOffered, SshCalled
 from ..link.sockets import address_mismatch, is_loopback, listen, serve
 from ..log import say
-from ..process.child import Children, Process, Role
+from ..process.child import Process, Role
+from ..process.reaper import Children
 from . import ssh
 
 _HOSTNAME_LIBRARY = Path(sys.prefix, "lib", "libhostname.so")
 """Where the image has one. It makes gethostname answer with the variable CURRENT_HOST."""
 _MAX_OFFER_BYTES = 2**20
+_LAUNCH_TIMEOUT = 300.0
+_ATTEMPT_VARIABLE = "OMPI_MCA_job_attempt"
+"""mpirun hands it to its ranks, so that a late offer of an earlier attempt's can be told."""
 
 
 class Mpi:
+    """A launch, with the members that Direct describes."""
+
+    why_late = (
+        "mpirun did not start this host's ranks in time.\nCheck that the security group lets the "
+        "job's hosts reach each other on all ports."
+    )
+
     def __init__(self, job: Job, plan: Plan, folder: Path, children: Children, inbox: Inbox):
         self._job = job
         self._plan = plan
@@ -53,7 +66,8 @@ class Mpi:
         self._proxies: list[socket.socket] = []
         self._sshd: list[str] = []
         self.public_key = ""
-        """The leader's, for the followers to trust."""
+        self.deadline = math.inf
+        self._attempt = ""
         self._listen_for_proxies()
         if not self._is_one_machine:
             key = ssh.make_key(folder, self._path)
@@ -64,30 +78,41 @@ class Mpi:
                 # Listening already, so that mpirun can call before this host has the key.
                 self._ssh_server = listen(self._me, job.settings.ssh_port, "trainshed_ssh_port")
 
-    def start(self, leaders_key: str, environment: dict[str, str]) -> None:
+    def begin(
+        self, plan: Plan, environment: dict[str, str], leaders_key: str, attempt: int
+    ) -> Sequence[Worker]:
+        self._plan, self._attempt = plan, str(attempt)
+        self.deadline = time.monotonic() + _LAUNCH_TIMEOUT
         if self._leads:
-            self._start_mpirun(environment)
+            self._start_mpirun(environment | {_ATTEMPT_VARIABLE: self._attempt})
         elif self._sshd and "-f" not in self._sshd:  # After a restart, it is already served.
             for_daemon = {"PATH": self._path, **self._hostname_variables({})}
             config = ssh.write_server_config(self._folder, leaders_key, for_daemon)
             self._sshd += ["-f", str(config)]
             serve(self._ssh_server, self._screen_caller)
+        return ()
 
-    def answer(self, call: SshCalled) -> None:
-        with call.connection:
-            self._children.add(
-                Process(
-                    Role.BYSTANDER,
-                    "sshd",
-                    self._sshd,
-                    {},
-                    self._folder,
-                    tag="[sshd] ",
-                    connection=call.connection,
+    def handle(self, event: LaunchEvent, environment: dict[str, str]) -> Worker | None:
+        if isinstance(event, SshCalled):
+            with event.connection as caller:
+                sshd = Process(
+                    Role.BYSTANDER, "sshd", self._sshd, {}, self._folder, "[sshd] ", caller
                 )
-            )
+                self._children.add(sshd)
+        elif event.variables.get(_ATTEMPT_VARIABLE) == self._attempt and self._plan.workers:
+            return self._worker_for(event, environment)
+        return None
 
-    def worker_for(self, offer: RankOffered, environment: dict[str, str]) -> Worker:
+    def release(self) -> None:
+        """mpirun would only complain of ranks and hosts that have left without it."""
+        for process in self._children.running(Role.MPIRUN, Role.BYSTANDER):
+            for relay in process.relays:
+                relay.is_muted = True
+            process.kill()
+        while self._proxies:
+            self._proxies.pop().close()
+
+    def _worker_for(self, offer: RankOffered, environment: dict[str, str]) -> Worker:
         theirs = offer.variables
         rank = int(theirs["OMPI_COMM_WORLD_RANK"])
         index = int(theirs["OMPI_COMM_WORLD_LOCAL_RANK"]) % self._plan.program.processes
@@ -96,20 +121,8 @@ class Mpi:
         own = {interface: environment[interface]} if interface in environment else {}
         planned = self._plan.workers[index % len(self._plan.workers)].variables
         hostname = self._hostname_variables(environment)
-        return Worker(rank, {**theirs, **own, **hostname, **planned, "RANK": str(rank)})
-
-    def release(self) -> None:
-        """mpirun would only complain of ranks and hosts that have left without it."""
-        for process in self._children.running():
-            if process.name in ("mpirun", "sshd"):
-                process.mute()
-                process.signal_group(signal.SIGKILL)
-        while self._proxies:
-            self._proxies.pop().close()
-
-    @property
-    def _options(self) -> tuple[str, ...]:
-        return self._plan.program.distribution.mpi_options
+        variables = {**theirs, **own, **hostname, **planned, "RANK": str(rank)}
+        return Worker(rank, variables, offer.cpus)
 
     def _start_mpirun(self, environment: dict[str, str]) -> None:
         each, total = self._plan.program.processes, self._plan.world_size
@@ -127,25 +140,12 @@ class Mpi:
             }
         proxy = [sys.executable, "-I", "-S", str(LAUNCHERS / "mpi_proxy.py"), self._socket_name]
         proxy.append(str(each if self._is_one_machine else 0))
-        command = [
-            self._mpirun,
-            "--allow-run-as-root",
-            "--host",
-            ",".join(slots),
-            "-np",
-            str(total),
-        ]
+        command = [self._mpirun, "--allow-run-as-root", "--host", ",".join(slots)]
+        command += ["-np", str(total), *self._plan.program.distribution.mpi_options, *proxy]
         environment = defaults | environment | self._hostname_variables(environment)
-        self._children.add(
-            Process(
-                Role.SERVICE,
-                "mpirun",
-                [*command, *self._options, *proxy],
-                environment,
-                self._plan.program.folder,
-                tag="[mpirun] ",
-            )
-        )
+        folder = self._plan.program.folder
+        mpirun = Process(Role.MPIRUN, "mpirun", command, environment, folder, "[mpirun] ")
+        self._children.add(mpirun)
 
     def _hostname_variables(self, environment: dict[str, str]) -> dict[str, str]:
         """SageMaker's containers may all be called `aws`. Scripts tell hosts apart by name."""

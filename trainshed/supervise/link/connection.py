@@ -4,19 +4,38 @@ import contextlib
 import socket
 import threading
 import time
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from ...contract.settings import Settings
 from ..diagnose.failure import Failure
-from ..events import Inbox, Joined, Lost, Message, Received
 from ..log import say
 from . import messages
+from .messages import Hello, Message, Notice, Refused
 from .sockets import address_mismatch, in_background, listen, resolve, serve
 
 _HEARTBEATS_PER_SILENCE = 9
 _CONNECT_TIMEOUT = 5.0
 _MAX_RETRY_PAUSE = 0.5
+
+
+class Joined(NamedTuple):
+    """A connection to the host is open."""
+
+    host: str
+
+
+class Received(NamedTuple):
+    host: str
+    message: Message
+
+
+class Lost(NamedTuple):
+    host: str
+    why: str
+
+
+LinkEvent = Joined | Received | Lost
 
 
 class Connection:
@@ -47,39 +66,49 @@ class Connection:
 
 
 class Link:
-    """Posts Joined, Received and Lost to the inbox. What a host sends itself arrives there too."""
+    """What a host sends itself is posted like any other message."""
 
-    def __init__(self, hosts: Sequence[str], me: str, settings: Settings, inbox: Inbox) -> None:
+    def __init__(
+        self, hosts: Sequence[str], me: str, settings: Settings, post: Callable[[LinkEvent], None]
+    ) -> None:
         self.hosts = hosts
         self.me = me
         self.leader = hosts[0]
         self.heartbeat_interval = min(5.0, settings.silence_timeout / _HEARTBEATS_PER_SILENCE)
         self._last_error = "no answer yet"
         self._settings = settings
-        self._inbox = inbox
+        self._post = post
         self._connections: dict[str, Connection] = {}
+        self._unsent: list[Message] = []
         self._relays: list[threading.Thread] = []
-        self._admission = threading.Lock()
+        self._joining = threading.Lock()
         self._refusals: set[str] = set()
 
     def open(self) -> None:
         if self.me != self.leader:
             in_background(self._dial)
             return
-        self._inbox.put(Joined(self.me))
+        self._post(Joined(self.me))
         if len(self.hosts) > 1:
             serve(listen(self.me, self._settings.link_port, "trainshed_link_port"), self._admit)
 
-    def send(self, host: str, kind: str, **fields: Any) -> None:
-        message = {"kind": kind, **fields}
+    def send(self, host: str, message: Message) -> None:
         if host == self.me:
-            self._inbox.put(Received(host, message))
+            self._post(Received(host, message))
         elif connection := self._connections.get(host):
             connection.send(message)
 
+    def report(self, message: Message) -> None:
+        """To the leader, as soon as there is a connection to it."""
+        with self._joining:
+            if self.me == self.leader or self.leader in self._connections:
+                self.send(self.leader, message)
+            else:
+                self._unsent.append(message)
+
     def send_heartbeats(self) -> None:
         for host in list(self._connections):
-            self.send(host, "heartbeat")
+            self.send(host, Notice.HEARTBEAT)
 
     def leader_unreachable(self) -> Failure:
         return Failure(
@@ -104,26 +133,27 @@ class Link:
         except (OSError, ValueError):
             connection.close()
             return
+        host = hello.host if isinstance(hello, Hello) else ""
         objection = self._objection(hello, address)
-        with self._admission:
-            if not objection and hello["host"] in self._connections:
-                objection = f"{hello['host']} has already joined"
+        with self._joining:
+            if not objection and host in self._connections:
+                objection = f"{host} has already joined"
             if not objection:
-                connection.send({"kind": "welcome"})
-                self._connections[hello["host"]] = connection
+                connection.send(Notice.WELCOME)
+                self._connections[host] = connection
         if not objection:
-            self._relay(hello["host"], connection)
+            self._relay(host, connection)
             return
-        connection.send({"kind": "refused", "why": objection})
+        connection.send(Refused(objection))
         connection.close()
         if address not in self._refusals:  # A follower retries, and once in the log is enough.
             self._refusals.add(address)
             say(f"Refused a connection from {address}: {objection}.")
 
     def _objection(self, hello: Message, address: str) -> str | None:
-        if hello["kind"] != "hello" or hello["protocol"] != messages.PROTOCOL:
+        if not isinstance(hello, Hello) or hello.protocol != messages.PROTOCOL:
             return "it does not speak this version's protocol"
-        host = hello["host"]
+        host = hello.host
         if host not in self.hosts[1:]:
             return f"{host[:100]!r} is not a follower in this job"
         return address_mismatch(host, address) if self._settings.link_check else None
@@ -136,7 +166,10 @@ class Link:
                 self._last_error = "its name does not resolve"
             for address in addresses:
                 if connection := self._try_to_join(address):
-                    self._connections[self.leader] = connection
+                    with self._joining:
+                        self._connections[self.leader] = connection
+                        for message in self._unsent:
+                            connection.send(message)
                     self._relay(self.leader, connection)
                     return
             time.sleep(pause)
@@ -148,11 +181,12 @@ class Link:
             place = (address, self._settings.link_port)
             stream = socket.create_connection(place, _CONNECT_TIMEOUT)
             connection = Connection(stream, self._settings.silence_timeout)
-            connection.send({"kind": "hello", "protocol": messages.PROTOCOL, "host": self.me})
+            connection.send(Hello(messages.PROTOCOL, self.me))
             answer = connection.receive()
-            if answer["kind"] == "welcome":
+            if answer is Notice.WELCOME:
                 return connection
-            self._last_error = f"it refused this host: {answer.get('why')}"
+            why = answer.why if isinstance(answer, Refused) else "it gave no reason"
+            self._last_error = f"it refused this host: {why}"
         except (OSError, ValueError) as error:
             self._last_error = str(error)
         if connection:
@@ -161,10 +195,10 @@ class Link:
 
     def _relay(self, host: str, connection: Connection) -> None:
         self._relays.append(threading.current_thread())
-        self._inbox.put(Joined(host))
+        self._post(Joined(host))
         try:
             while True:
-                self._inbox.put(Received(host, connection.receive()))
+                self._post(Received(host, connection.receive()))
         except TimeoutError:
             limit = self._settings.silence_timeout
             why = f"it has been silent for {limit:g} s, so it is frozen or cut off"
@@ -174,4 +208,4 @@ class Link:
             why = f"it sent {error}"
         # Nothing more may be sent that way, where it could block.
         connection.finish_sending()
-        self._inbox.put(Lost(host, why))
+        self._post(Lost(host, why))

@@ -1,42 +1,107 @@
-"""The link's wire format: one bounded JSON object a line. No message is ever a command."""
+"""What the hosts say to each other: one bounded JSON object a line, and never a command."""
 
+import enum
 import json
 import re
+from typing import NamedTuple, get_origin
 
-from ..events import Message
+from ...contract.verdict import Verdict
+from ..diagnose.failure import Failure
 
 PROTOCOL = 1
 MAX_MESSAGE_BYTES = 256 * 1024
 
 # Anything more could put options, and so a command, into authorized_keys.
-_PUBLIC_KEY = re.compile(r"(ssh-ed25519 [A-Za-z0-9+/=]+)?")
-FIELDS: dict[str, dict[str, type]] = {
-    # Opening a connection
-    "hello": {"protocol": int, "host": str},
-    "welcome": {},
-    "refused": {"why": str},
+_PUBLIC_KEY = r"(ssh-ed25519 [A-Za-z0-9+/=]+)?"
+
+
+class Notice(enum.Enum):
+    """The messages that have no fields."""
+
     # Either way
-    "heartbeat": {},
-    "stop": {},
-    # From a host to the leader
-    "ready": {"team": str, "processes": int, "gpus": int, "port": int, "key": str},
-    "moved": {},
-    "sampled": {"has_moved": bool, "stacks": dict},
-    "failed": {"reason": str, "exit_code": int, "is_echo": bool, "can_retry": bool, "source": str},
-    "left": {"ranks": list},
-    "finished": {"has_model": bool},
-    "restarting": {},
-    # From the leader to every host
-    "start": {"port": int, "key": str},
-    "sample": {},
-    "abort": {},
-    "restart": {"reason": str},
-    "verdict": {"exit_code": int, "reason": str},
+    HEARTBEAT = "heartbeat"
+    STOP = "stop"
+    # To the leader
+    MOVED = "moved"
+    RESTARTING = "restarting"
+    # From the leader
+    WELCOME = "welcome"
+    SAMPLE = "sample"
+    ABORT = "abort"
+
+
+class Hello(NamedTuple):
+    protocol: int
+    host: str
+
+
+class Refused(NamedTuple):
+    why: str
+
+
+class Ready(NamedTuple):
+    team: str
+    """The first host of those that this one trains with."""
+    processes: int
+    """0 if their number need not match the team's."""
+    gpus: int
+    """-1 if their number need not match the team's."""
+    port: int
+    key: str
+    """For the team's rendezvous and for its SSH. Only the first host's count."""
+
+
+class Start(NamedTuple):
+    port: int
+    key: str
+
+
+class Sampled(NamedTuple):
+    has_moved: bool
+    stacks: dict[str, list[int]]
+    """The ranks that have each stack: a line that says where they are, and then the frames."""
+
+
+class Left(NamedTuple):
+    """Ranks that ended well before anyone was told to end."""
+
+    ranks: list[int]
+
+
+class Finished(NamedTuple):
+    has_model: bool
+
+
+class Restart(NamedTuple):
+    reason: str
+
+
+ToLeader = Hello | Ready | Sampled | Failure | Left | Finished
+FromLeader = Refused | Start | Restart | Verdict
+Message = Notice | ToLeader | FromLeader
+
+KINDS: dict[str, type[ToLeader | FromLeader]] = {
+    "hello": Hello,
+    "ready": Ready,
+    "sampled": Sampled,
+    "failed": Failure,
+    "left": Left,
+    "finished": Finished,
+    "refused": Refused,
+    "start": Start,
+    "restart": Restart,
+    "verdict": Verdict,
 }
+_NAMES = {kind: name for name, kind in KINDS.items()}
+_NOTICES = {notice.value: notice for notice in Notice}
 
 
 def encode(message: Message) -> bytes:
-    return json.dumps(message).encode() + b"\n"
+    if isinstance(message, Notice):
+        fields = {"kind": message.value}
+    else:
+        fields = {"kind": _NAMES[type(message)], **message._asdict()}
+    return json.dumps(fields).encode() + b"\n"
 
 
 def decode(line: bytes) -> Message:
@@ -44,23 +109,38 @@ def decode(line: bytes) -> Message:
     if len(line) > MAX_MESSAGE_BYTES or not line.endswith(b"\n"):
         raise ValueError("an unfinished or oversized message")
     try:
-        message = json.loads(line)
+        fields = json.loads(line)
     except (ValueError, RecursionError):
         raise ValueError("a message that is not JSON") from None
-    kind = message.get("kind") if isinstance(message, dict) else None
-    if not isinstance(kind, str) or kind not in FIELDS:
+    name = str(fields.pop("kind", "")) if isinstance(fields, dict) else ""
+    if name in _NOTICES and not fields:
+        return _NOTICES[name]
+    if name not in KINDS:
         raise ValueError("a message of no known kind")
-    if {name: type(value) for name, value in message.items()} != {"kind": str, **FIELDS[kind]}:
-        raise ValueError(f"a malformed {kind} message")
-    least_code = 1 if kind == "failed" else 0
-    if not least_code <= message.get("exit_code", least_code) <= 255:
-        raise ValueError(f"a {kind} message with an impossible exit code")
-    if not _PUBLIC_KEY.fullmatch(message.get("key", "")):
-        raise ValueError(f"a {kind} message with a malformed key")
-    if not all(map(_is_ranks, [*message.get("stacks", {}).values(), message.get("ranks", [0])])):
-        raise ValueError(f"a {kind} message with malformed ranks")
-    return dict(message)
+    hints: dict[str, type] = KINDS[name].__annotations__
+    expected = {key: get_origin(hint) or hint for key, hint in hints.items()}
+    if {key: type(value) for key, value in fields.items()} != expected:
+        raise ValueError(f"a malformed {name} message")
+    message = KINDS[name](**fields)
+    if not _has_possible_values(message):
+        raise ValueError(f"a {name} message with an impossible value")
+    return message
 
 
-def _is_ranks(value: object) -> bool:
+def _has_possible_values(message: Message) -> bool:
+    match message:
+        case Failure():
+            return 1 <= message.exit_code <= 255
+        case Verdict():
+            return 0 <= message.exit_code <= 255
+        case Ready() | Start():
+            return re.fullmatch(_PUBLIC_KEY, message.key) is not None
+        case Left():
+            return _are_ranks(message.ranks)
+        case Sampled():
+            return all(map(_are_ranks, message.stacks.values()))
+    return True
+
+
+def _are_ranks(value: object) -> bool:
     return isinstance(value, list) and {type(rank) for rank in value} == {int}

@@ -2,25 +2,30 @@
 
 import math
 import re
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from ...contract.settings import Settings
-from ...contract.verdict import MAX_REASON_LENGTH
-from ..diagnose.failure import Failure, clip, name_ranks
-from ..events import Message
+from ..diagnose.failure import name_ranks
+from ..link.messages import Sampled
 
 SPINNING = "(it keeps a core busy without moving on)"
 _LEAST_STILL_SAMPLES = 3
-_MOST_GROUPS = 12
-_MOST_STACK_LENGTH = 700
-"""With the number of groups, this keeps a host's answer within one message."""
-IN_COLLECTIVE = re.compile(
+_IN_COLLECTIVE = (
     r"(?i)distributed|horovod|barrier|all_?(reduce|gather)|bcast|broadcast|recv|\.backward\("
 )
 
-Groups = dict[str, list[int]]
-"""The ranks that have each stack."""
+
+class Hang(NamedTuple):
+    seconds: float
+    places: str
+    """A line for each group of ranks, with the one that the others wait for first."""
+    stacks: str
+    must_end: bool
+
+
+def is_in_collective(stack: str) -> bool:
+    return re.search(_IN_COLLECTIVE, stack) is not None
 
 
 def check_interval(settings: Settings) -> float:
@@ -29,87 +34,71 @@ def check_interval(settings: Settings) -> float:
     return min(30.0, max(0.1, min(limits) / 20)) if limits else math.inf
 
 
-def group_stacks(stacks: dict[int, str]) -> Groups:
-    groups: Groups = {}
-    for rank, stack in sorted(stacks.items()):
-        headline, _, frames = stack.partition("\n")
-        inner = (
-            frames[-_MOST_STACK_LENGTH:].partition("\n")[2]
-            if frames[_MOST_STACK_LENGTH:]
-            else frames
-        )
-        groups.setdefault(f"{clip(headline, 200)}\n{inner}".strip(), []).append(rank)
-    return dict(sorted(groups.items(), key=lambda group: len(group[1]))[:_MOST_GROUPS])
-
-
 class HangWatch:
     """Hosts report output and steps unasked. Stacks cost more, so they wait for a silence."""
 
-    def __init__(
-        self, hosts: Sequence[str], settings: Settings, ask_for_samples: Callable[[], None]
-    ) -> None:
+    def __init__(self, hosts: Sequence[str], settings: Settings, now: float) -> None:
         self._hosts = hosts
         self._settings = settings
-        self._ask_for_samples = ask_for_samples
         self._interval = check_interval(settings)
         self._awaited: set[str] = set()
-        self._answers: dict[str, Groups] = {}
-        self.moved()
+        self._answers: dict[str, Sampled] = {}
+        self.moved(now)
 
     @property
     def deadline(self) -> float:
+        """When the next round of samples is due."""
         return math.inf if self._awaited else self._next_round
 
-    def moved(self) -> None:
-        self._still_since = time.monotonic()
-        self._next_round = self._still_since + 2 * self._interval
+    def moved(self, now: float) -> None:
+        self._still_since = now
+        self._next_round = now + 2 * self._interval
         self._still_samples = 0
         self._has_warned = False
 
-    def review(self) -> None:
-        if time.monotonic() >= self.deadline:
-            self._awaited = set(self._hosts)
-            self._ask_for_samples()
+    def begin_round(self) -> None:
+        self._awaited = set(self._hosts)
 
-    def sampled(self, host: str, message: Message) -> tuple[Failure, str, bool] | None:
-        """If the job is newly found hung: the reason, all the stacks, and whether it must end."""
+    def sampled(self, host: str, answer: Sampled, now: float) -> Hang | None:
+        """Each hang is found once for a warning, and once more when it must end the job."""
         if host not in self._awaited:
             return None
         self._awaited.remove(host)
-        self._answers[host] = message["stacks"]
-        if message["has_moved"]:
-            self.moved()
+        self._answers[host] = answer
+        if answer.has_moved:
+            self.moved(now)
         if self._awaited:
             return None
-        now, settings = time.monotonic(), self._settings
         self._next_round = max(self._next_round, now + self._interval)
         self._still_samples += 1
-        still = now - self._still_since
-        if self._still_samples <= _LEAST_STILL_SAMPLES or not any(self._answers.values()):
+        has_stacks = any(each.stacks for each in self._answers.values())
+        if self._still_samples <= _LEAST_STILL_SAMPLES or not has_stacks:
             return None
-        must_end = 0 < settings.hang_timeout <= still
-        if not must_end and (self._has_warned or not 0 < settings.hang_warning <= still):
+        still = now - self._still_since
+        must_end = 0 < self._settings.hang_timeout <= still
+        must_warn = 0 < self._settings.hang_warning <= still and not self._has_warned
+        if not must_end and not must_warn:
             return None
         self._has_warned = True
-        return (*self._describe(still), must_end)
+        stacks = self._describe_groups()
+        places = [stack.partition("\n")[0] for stack in stacks]
+        return Hang(still, "\n".join(places), "\n".join(stacks), must_end)
 
-    def _describe(self, still: float) -> tuple[Failure, str]:
-        groups: Groups = {}
+    def _describe_groups(self) -> list[str]:
+        groups: dict[str, list[int]] = {}
         host_of: dict[int, str] = {}
-        for host, own in self._answers.items():
-            for stack, ranks in own.items():
+        for host, answer in self._answers.items():
+            for stack, ranks in answer.stacks.items():
                 groups.setdefault(stack, []).extend(ranks)
                 host_of |= dict.fromkeys(ranks, host)
-        # The odd rank is the one that the others wait for.
-        # An MPI collective has no frame of its own, so among equals one that spins counts as one.
-        order = sorted(
-            groups, key=lambda s: (bool(IN_COLLECTIVE.search(s)), len(groups[s]), SPINNING in s)
-        )
-        lines = []
-        for stack in order:
+
+        def innocence(stack: str) -> tuple[bool, int, bool]:
+            # An MPI collective has no frame, so among equals a rank that spins counts as in one.
+            return is_in_collective(stack), len(groups[stack]), SPINNING in stack
+
+        texts = []
+        for stack in sorted(groups, key=innocence):
             ranks = groups[stack]
             verb = f"on {host_of[ranks[0]]} is" if len(ranks) == 1 else "are"
-            lines.append(f"{name_ranks(ranks)} {verb} in {stack}")
-        places = "\n".join(line.partition("\n")[0] for line in lines)
-        reason = f"The job hung: nothing has moved for {still:.0f} s. {places}"
-        return Failure(clip(reason, MAX_REASON_LENGTH), can_retry=True), "\n".join(lines)
+            texts.append(f"{name_ranks(ranks)} {verb} in {stack}")
+        return texts

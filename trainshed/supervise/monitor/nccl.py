@@ -29,7 +29,7 @@ def with_init(subsystems: str) -> str:
     return "INIT" if "ALL" in names else "^" + ",".join(name for name in names if name != "INIT")
 
 
-class TransportWatch:
+class NcclWatch:
     """For a host that trains on GPUs together with others."""
 
     def __init__(self, job: Job, plan: Plan) -> None:

@@ -9,17 +9,26 @@ import stat
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
+from ..diagnose.failure import clip
 from ..diagnose.tracebacks import Frame, frames_in, own_frame, shortened
-from ..events import Sampled
+from ..link.messages import Sampled
 from ..log import masked
 from ..process.programs import is_attendant, is_data_loader, is_launcher_stack, waits_for_child
-from ..process.rank_files import ASK, DUMP, Evidence, Position, read_text, signal_probe
-from ..process.tree import ProcessTree, ignores, is_python, kernel_wait, open_files, status_fields
-from .hangs import IN_COLLECTIVE, SPINNING
+from ..process.rank_files import ASK, DUMP, Position, RankFiles, signal_probe
+from ..process.tree import (
+    ProcessTree,
+    ignores,
+    is_python,
+    kernel_wait,
+    open_files,
+    read_text,
+    status_fields,
+)
+from .hangs import SPINNING, is_in_collective
 
 _MOST_PROCESSES_PER_RANK = 128
 _ANSWER_PAUSE = 0.01
@@ -28,6 +37,9 @@ _PY_SPY_TIMEOUT = 10
 _TEARDOWN_ALLOWANCE = 30.0
 _NOT_FILES = ("/dev/", "/proc/", "/sys/")
 _SHOWN_FRAMES = 20
+_MOST_GROUPS = 12
+_MOST_STACK_LENGTH = 700
+"""With the number of groups, this keeps a host's answer within one message."""
 
 T = TypeVar("T")
 
@@ -59,41 +71,40 @@ class Sampler:
         self._dumps: dict[int, list[Frame]] = {}
         self._exiting_since: dict[int, float] = {}
 
-    def take(self, ranks: Mapping[int, tuple[Sequence[int], Evidence]]) -> Sampled:
-        """`ranks` gives each worker's topmost processes, and its evidence."""
+    def take(self, ranks: Sequence[tuple[RankFiles, Sequence[int]]]) -> Sampled:
+        """`ranks` gives each worker's files, and its topmost processes."""
         tree = ProcessTree()
         marks: dict[int, object] = {}
         stacks: dict[int, str] = {}
-        for worker, (roots, evidence) in ranks.items():
+        for files, roots in ranks:
             pids = tree.members(roots)[:_MOST_PROCESSES_PER_RANK]
-            sights = [self._look_at(pid, evidence) for pid in pids]
+            sights = [self._look_at(pid, files) for pid in pids]
             trainers = _trainers(sights, tree)
             for sight in sights:  # torchrun keeps watching its workers, whether or not they move.
                 if sight in trainers or not is_launcher_stack(sight.stack):
                     marks[sight.pid] = sight.mark
             # Where several have one rank, the one that the others wait for says most.
-            for sight in sorted(trainers, key=lambda each: bool(IN_COLLECTIVE.search(each.stack))):
-                stacks.setdefault(
-                    worker if sight.rank is None else sight.rank, self._describe(sight)
-                )
+            for sight in sorted(trainers, key=lambda each: is_in_collective(each.stack)):
+                rank = files.rank if sight.rank is None else sight.rank
+                stacks.setdefault(rank, self._describe(sight))
             if pids and not trainers:
-                stacks[worker] = _describe_stackless(pids)
+                stacks[files.rank] = _describe_stackless(pids)
         has_moved, self._marks = marks != self._marks, marks
-        return Sampled(has_moved, stacks)
+        return Sampled(has_moved, _grouped(stacks))
 
-    def _look_at(self, pid: int, evidence: Evidence) -> _Sight:
+    def _look_at(self, pid: int, files: RankFiles) -> _Sight:
         # Only the main thread's, since the engines' own threads talk even while they are stuck.
         main_thread = Path(f"/proc/{pid}/task/{pid}")
         io = read_text(main_thread / "io")
         is_exiting = ignores(pid, ASK)
-        answer = self._ask_probe(pid, evidence) if is_python(pid) and not is_exiting else None
+        answer = self._ask_probe(pid, files) if is_python(pid) and not is_exiting else None
         if answer and answer.stack:
             frames, variables = frames_in(answer.stack)[::-1], answer.mark
         else:
             frames, variables = self._ask_py_spy(pid) if is_python(pid) else ([], "")
         position: object
         if answer:
-            frames = frames or self._dump(pid, evidence)
+            frames = frames or self._dump(pid, files)
             # Inside a long native call, loading and computing touch new memory. Waiting does not.
             page_faults = read_text(main_thread / "stat").rpartition(")")[2].split()[7:10:2]
             position = variables, page_faults
@@ -110,9 +121,9 @@ class Sampler:
     def _seconds_exiting(self, pid: int) -> float:
         return time.monotonic() - self._exiting_since.setdefault(pid, time.monotonic())
 
-    def _ask_probe(self, pid: int, evidence: Evidence) -> Position | None:
+    def _ask_probe(self, pid: int, files: RankFiles) -> Position | None:
         """None without a probe, and no stack while a native call holds the GIL."""
-        before = evidence.position(pid)
+        before = files.position(pid)
         if self._unanswered.get(pid) == before.serial:
             self._silent.add(pid)
             return Position(rank=before.rank)
@@ -120,18 +131,18 @@ class Sampler:
         self._dumps.pop(pid, None)
         if not signal_probe(pid, ASK):
             return None
-        answer = _changed(lambda: evidence.position(pid), before)
+        answer = _changed(lambda: files.position(pid), before)
         if answer == before:
             self._unanswered[pid] = before.serial
             return Position(rank=before.rank)
         return answer
 
-    def _dump(self, pid: int, evidence: Evidence) -> list[Frame]:
+    def _dump(self, pid: int, files: RankFiles) -> list[Frame]:
         """Only once the GIL has been held since the last sample, so that all stacks are at rest."""
         if pid in self._silent and pid not in self._dumps and status_fields(pid)[:1] != ["T"]:
-            evidence.forget_stack()
+            files.forget_stack()
             signal_probe(pid, DUMP)
-            main_thread = _changed(evidence.stack, "").rpartition("\n\n")[2]  # The oldest is last.
+            main_thread = _changed(files.stack, "").rpartition("\n\n")[2]  # The oldest is last.
             self._dumps[pid] = frames_in(main_thread)[::-1]
         return self._dumps.get(pid, [])
 
@@ -172,6 +183,17 @@ class Sampler:
         if status_fields(sight.pid)[:1] == ["R"]:
             listed.append(f"  {SPINNING}")
         return masked("\n".join([f"{own}: {source}" if source else str(own), *listed]))
+
+
+def _grouped(stacks: dict[int, str]) -> dict[str, list[int]]:
+    """The ranks that have each stack. The smallest groups say most, and are the ones kept."""
+    groups: dict[str, list[int]] = {}
+    for rank, stack in sorted(stacks.items()):
+        headline, _, frames = stack.partition("\n")
+        if len(frames) > _MOST_STACK_LENGTH:
+            frames = frames[-_MOST_STACK_LENGTH:].partition("\n")[2]
+        groups.setdefault(f"{clip(headline, 200)}\n{frames}".strip(), []).append(rank)
+    return dict(sorted(groups.items(), key=lambda group: len(group[1]))[:_MOST_GROUPS])
 
 
 def _trainers(sights: list[_Sight], tree: ProcessTree) -> list[_Sight]:

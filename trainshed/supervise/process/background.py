@@ -47,8 +47,10 @@ class Background:
         """The command of each process that the job still waits for."""
         self.idle: list[str] = []
         """The commands of those that it has given up on."""
-        self.working: dict[int, str] = {}
+        self._working: dict[int, str] = {}
         """All that have been seen at work."""
+        self.failed: list[tuple[str, int]] = []
+        """The command and the status of each of those that has ended badly."""
         self.began = time.monotonic()
         self._kept = tuple(f"{folder.resolve()}/" for folder in kept)
         self._dismissed: set[int] = set()
@@ -70,6 +72,10 @@ class Background:
                 self._dismissed.add(pid)
                 self.idle.append(self.awaited.pop(pid))
 
+    def collected(self, pid: int, status: int) -> None:
+        if status and pid in self._working:
+            self.failed.append((self._working[pid], status))
+
     def _is_polling_loop(self, pid: int, tree: ProcessTree, now: float) -> bool:
         """Like `while true; do aws s3 sync ...; sleep 5; done &`, which is never idle for long."""
         sleeps = self._sleeps.setdefault(pid, set())
@@ -88,7 +94,7 @@ class Background:
                 self._usage[pid] = self._measure(pid)
                 if pid in earlier and _has_worked(earlier[pid], self._usage[pid], seconds):
                     self._last_work[root] = now
-                    self.working[root] = command
+                    self._working[root] = command
 
     def _measure(self, pid: int) -> _Usage:
         # Its own time and that of the children that it has collected.

@@ -4,8 +4,7 @@ import re
 import signal
 from pathlib import Path
 
-from .rank_files import read_text
-from .tree import ProcessTree, command_line, handles, is_python, kernel_wait, link
+from .tree import ProcessTree, command_line, handles, is_python, kernel_wait, link, read_text
 
 # Patterns stay text here, since compiling them would slow every job's start.
 _ATTENDANT = (

@@ -1,4 +1,4 @@
-"""Asks launchers/probe, and reads what it leaves behind for one rank."""
+"""The files in which one rank speaks to `train`: through the probe, or as a built-in model."""
 
 import contextlib
 import os
@@ -7,7 +7,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from ...contract.builtin_protocol import Workspace
+from ..diagnose.remains import STALE_AFTER, ExitReport
+from ..log import masked
+from .tree import read_text
+
 PREFIX_VARIABLE = "PYTHON_PROBE_PREFIX"
+"""Where a process's probe writes. It also marks the process as this job's, and as its rank's."""
 PATH_VARIABLE = "PYTHON_PROBE_PATH"
 """Our folders of PYTHONPATH. The image's Pythons put them back if a shell script drops them."""
 PROBE_THREAD = "trainshed-probe"
@@ -18,23 +24,6 @@ HOLD = 61
 """For the main thread, and only during a stop. It then waits while its hold file exists."""
 DUMP = 62
 """For the probe's thread, which answers without the GIL. Safe only while no Python code runs."""
-STALE_AFTER = 45.0
-"""A launcher may take this long to exit after its worker: torchrun gives the others 30 s."""
-_MOST_BYTES = 256 * 1024
-
-
-class Ending(NamedTuple):
-    """A Python process's own word that it is failing."""
-
-    pid: int
-    exit_code: int
-    parent: int
-    started: float
-    time: float
-    rank: int | None
-    program: str
-    text: str
-    """Its traceback or message, if there is one."""
 
 
 class Position(NamedTuple):
@@ -47,30 +36,57 @@ class Position(NamedTuple):
     """The main thread's, innermost call first."""
 
 
-class Evidence(NamedTuple):
-    prefix: Path
+class RankFiles(NamedTuple):
+    workspace: Workspace
+    rank: int
 
-    def ending(self, pid: int) -> Ending | None:
+    @property
+    def prefix(self) -> str:
+        return str(self.workspace.folder / f"rank-{self.rank}")
+
+    # What a built-in model writes
+
+    def last_step(self) -> int | None:
+        return _number(read_text(self.workspace.step_file(self.rank)))
+
+    def warnings(self) -> list[str]:
+        return read_text(self.workspace.warnings_file(self.rank)).splitlines()
+
+    def refusal(self) -> str:
+        return read_text(self.workspace.refusal_file(self.rank))
+
+    def failure(self) -> str:
+        return read_text(self.workspace.failure_file(self.rank))
+
+    # What any of the rank's Python processes may write
+
+    def exit_report(self, pid: int) -> ExitReport | None:
         path = self._file(f"{pid}.ending")
         heading, _, text = read_text(path).partition("\n")
         with contextlib.suppress(OSError, ValueError):
             code, parent, started, rank, program = heading.split("\t", 4)
-            times = float(started), path.stat().st_mtime
-            return Ending(pid, int(code), int(parent), *times, _rank(rank), program, text)
+            numbers = int(code), int(parent), float(started), path.stat().st_mtime, _number(rank)
+            return ExitReport(pid, *numbers, program, masked(text))
         return None
 
-    def endings(self) -> list[Ending]:
-        """Of all the rank's processes, oldest first."""
-        found = (self.ending(pid) for pid, _ in self._files("ending"))
-        return sorted(filter(None, found), key=lambda ending: ending.time)
+    def exit_reports(self) -> list[ExitReport]:
+        """Oldest first."""
+        found = (self.exit_report(pid) for pid, _ in self._files("ending"))
+        return sorted(filter(None, found), key=lambda report: report.time)
 
     def crash(self, within: float = STALE_AFTER) -> str:
-        return read_text(self._file("crash")) if _age(self._file("crash")) < within else ""
+        path = self._file("crash")
+        return masked(read_text(path)) if _age(path) < within else ""
 
-    def departures(self) -> set[int | None]:
-        """The ranks that had joined the others, and have lately ended well."""
+    def agreeing(self) -> list[int]:
+        """The processes that meet a stop by agreeing on a step, saving, and exiting with 143."""
+        return [pid for pid, _ in self._files("agrees")]
+
+    def departures(self) -> list[int]:
+        """The ranks here that had joined the others, and have lately ended well."""
         recent = (path for _, path in self._files("joined") if _age(path) < STALE_AFTER)
-        return {_rank(read_text(path)) for path in recent}
+        ranks = {_number(read_text(path)) for path in recent}
+        return [self.rank if rank is None else rank for rank in ranks]
 
     def stayed_alone(self, worker: int) -> bool:
         """A helper without a framework says nothing of what else a shell script has run."""
@@ -83,7 +99,7 @@ class Evidence(NamedTuple):
         if len(lines) < 4:
             return Position(lines[0])
         serial, rank, mark, stack = lines
-        return Position(serial, _rank(rank), mark, stack)
+        return Position(serial, _number(rank), mark, stack)
 
     def hold_file(self, pid: int) -> Path:
         return self._file(f"{pid}.hold")
@@ -99,7 +115,7 @@ class Evidence(NamedTuple):
         return Path(f"{self.prefix}.{suffix}")
 
     def _files(self, kind: str) -> Iterator[tuple[int, Path]]:
-        for path in self.prefix.parent.glob(f"{self.prefix.name}.*.{kind}"):
+        for path in self.workspace.folder.glob(f"rank-{self.rank}.*.{kind}"):
             yield int(path.suffixes[-2][1:]), path
 
 
@@ -113,14 +129,7 @@ def signal_probe(pid: int, number: int) -> bool:
     return False
 
 
-def read_text(path: Path) -> str:
-    """Nothing, if the file is not there."""
-    with contextlib.suppress(OSError), path.open("rb") as file:
-        return file.read(_MOST_BYTES).decode(errors="replace").strip()
-    return ""
-
-
-def _rank(text: str) -> int | None:
+def _number(text: str) -> int | None:
     return int(text) if text.isdecimal() else None
 
 

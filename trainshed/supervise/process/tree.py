@@ -5,8 +5,7 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from .rank_files import read_text
-
+_MOST_BYTES = 256 * 1024
 _SHELLS = {"sh", "bash", "dash", "zsh", "ash", "ksh", "busybox"}
 
 
@@ -29,6 +28,13 @@ class ProcessTree:
     def members(self, roots: Iterable[int]) -> list[int]:
         """These, and all below them."""
         return [pid for root in roots for pid in (root, *self.below(root))]
+
+
+def read_text(path: Path) -> str:
+    """Nothing, if the file is not there."""
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        return file.read(_MOST_BYTES).decode(errors="replace").strip()
+    return ""
 
 
 def status_fields(pid: int) -> list[str]:

@@ -5,7 +5,7 @@ import os
 import re
 from pathlib import Path
 
-from .process.rank_files import read_text
+from .tree import read_text
 
 _NEARLY_FULL_BYTES = 2**20
 

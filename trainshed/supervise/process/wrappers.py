@@ -13,6 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import IO
 
+from ...contract.builtin_protocol import ABORT_SIGNAL
 from .programs import (
     is_attendant,
     is_launcher_command,
@@ -21,7 +22,7 @@ from .programs import (
     outputs_of,
     waits_for_child,
 )
-from .rank_files import ASK, HOLD, Evidence, signal_probe
+from .rank_files import ASK, HOLD, RankFiles, signal_probe
 from .tree import (
     ProcessTree,
     command_line,
@@ -40,10 +41,13 @@ _READER_GRACE = 5.0
 """For a reader such as tee to end by itself, once nothing writes to it any more."""
 
 
-class Stop:
-    def __init__(self, evidence: Evidence, relay: Callable[[IO[bytes]], None]) -> None:
+class WrappedStop:
+    def __init__(
+        self, files: RankFiles, relay: Callable[[IO[bytes]], None], is_abort: bool
+    ) -> None:
         """`relay` passes a pipe on to the log."""
-        self._evidence = evidence
+        self._files = files
+        self._is_abort = is_abort
         self._relay = relay
         self._told: set[int] = set()
         self._held: set[int] = set()
@@ -83,7 +87,7 @@ class Stop:
 
     def _awaits_stack(self, pid: int) -> bool:
         """Only its stack shows whether a Python that handles SIGTERM trains or launches."""
-        serial = self._evidence.position(pid).serial
+        serial = self._files.position(pid).serial
         if pid not in self._asked:
             if not handles(pid, signal.SIGTERM) or not signal_probe(pid, ASK):
                 return False
@@ -102,7 +106,7 @@ class Stop:
             return bool(listeners) or not all(ignores(each, signal.SIGQUIT) for each in children)
         if not is_python(pid):
             return any(map(is_python, below))
-        stack = self._evidence.position(pid).stack
+        stack = self._files.position(pid).stack
         if is_launcher_stack(stack) or is_launcher_command(pid):
             return True
         if not waits_for_child(pid, stack):
@@ -125,7 +129,7 @@ class Stop:
         with contextlib.suppress(OSError):  # On a full disk, it is stopped like any other.
             # Its other threads may serve the workers, as torchrun's store does.
             if not pipes and is_python(pid) and handles(pid, HOLD):
-                self._evidence.hold_file(pid).touch()
+                self._files.hold_file(pid).touch()
                 send(pid, HOLD)
                 return
         if not pipes and is_launcher_command(pid):
@@ -142,7 +146,9 @@ class Stop:
 
     def _tell(self, pid: int) -> None:
         self._told.add(pid)
-        send(pid, signal.SIGTERM)
+        # One that saves only together with its peers would wait in vain for the one that failed.
+        cannot_save = self._is_abort and pid in self._files.agreeing()
+        send(pid, ABORT_SIGNAL if cannot_save else signal.SIGTERM)
         if pid in self._held:
-            self._evidence.hold_file(pid).unlink(missing_ok=True)
+            self._files.hold_file(pid).unlink(missing_ok=True)
             send(pid, signal.SIGCONT)
