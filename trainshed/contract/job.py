@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,8 +15,7 @@ from .secrets import Masker, find_secrets
 from .settings import Settings, read_settings
 
 
-@dataclass(frozen=True)
-class Job:
+class Job(NamedTuple):
     layout: Layout
     cluster: Cluster
     hyperparameters: Hyperparameters
@@ -25,7 +23,7 @@ class Job:
     settings: Settings
     checkpoints: Path
     environment: Mapping[str, str]
-    driver_distribution: Mapping[str, Any] = field(default_factory=dict)
+    driver_distribution: Mapping[str, Any] = {}
     """What SDK v3 says in its own channel, which is all that its tuner sends."""
     requirements: str | None = None
     """The requirements file that SDK v3 names there."""

@@ -5,24 +5,23 @@ import os
 import socket
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from .efa import find_efa_devices
 from .errors import JobError
 from .gpus import Gpus, find_gpus
 
 
-@dataclass(frozen=True)
-class Machine:
+class Machine(NamedTuple):
     cpus: int
     gpus: int
     interfaces: tuple[str, ...]
     python: str
     """The dispatcher's own Python, which also runs the workers where there is no other."""
-    frameworks: Mapping[str, Path] = field(default_factory=dict)
+    frameworks: Mapping[str, Path] = {}
     """The environment of each framework that has its own."""
-    gpu_details: Gpus = field(default_factory=Gpus)
+    gpu_details: Gpus = Gpus()
     efa_devices: tuple[Path, ...] = ()
     compatibility_folder: Path = Path(sys.prefix, "cuda-compat")
     """Where the GPU image has a newer libcuda, for hosts whose driver is too old."""

@@ -2,8 +2,7 @@
 
 import shlex
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from ..contract.code import closed_library_advice
 from ..contract.errors import JobError, bad_value
@@ -50,13 +49,12 @@ class WarningNote(str):
         return note
 
 
-@dataclass(frozen=True)
-class Distribution:
+class Distribution(NamedTuple):
     name: str = "none"
     """One of DISTRIBUTION_KEYS, or "none"."""
     total_processes: int | None = None
     mpi_options: tuple[str, ...] = ()
-    variables: Mapping[str, str] = field(default_factory=dict)
+    variables: Mapping[str, str] = {}
     """What the MPI options export."""
     notes: tuple[str, ...] = ()
     needs_mpirun: bool = False

@@ -2,7 +2,6 @@
 
 import re
 import shlex
-from dataclasses import replace
 
 from ..contract.code import Entry
 from ..contract.job import Job
@@ -31,7 +30,7 @@ def _with_mpirun_if_used(job: Job, entry: Entry, distribution: Distribution) -> 
     # Much code imports Horovod only if it is there, and runs well in an image without MPI.
     if which("mpirun", path=job.environment.get("PATH")) and imports_mpi(entry):
         note = "The code imports mpi4py or Horovod, so mpirun starts the ranks."
-        return _noting(replace(distribution, needs_mpirun=True), note)
+        return _noting(distribution._replace(needs_mpirun=True), note)
     if options := shlex.join(distribution.mpi_options):
         return _noting(distribution, f"Without mpirun, these options have no effect: {options}")
     return distribution
@@ -46,8 +45,7 @@ def _with_coordinator_if_used(entry: Entry, distribution: Distribution) -> Distr
         return distribution
     # Such a script renames the task itself, unless it takes either name.
     renames = re.search(r"""(\[|\.pop\()["']master["'][\])]""", code)
-    distribution = replace(
-        distribution,
+    distribution = distribution._replace(
         first_task="master" if renames else "chief",
         has_coordinator=True,
         lends_server=not re.search(r"\bServer\(", code),
@@ -65,8 +63,8 @@ def _around_launcher(
 
     launcher = find_launcher(entry)
     if not launcher:
-        return replace(distribution, has_store=not changes_python(entry)), processes
-    distribution = replace(distribution, has_store=False)  # The launcher may want the port.
+        return distribution._replace(has_store=not changes_python(entry)), processes
+    distribution = distribution._replace(has_store=False)  # The launcher may want the port.
     starts = f"{launcher.file} starts {launcher.name}"
     counts = (
         job.settings.processes_per_host,
@@ -111,8 +109,8 @@ def _telling_torchrun(
             "PET_MASTER_ADDR": team.leader,
         }
     defaults = {name: value for name, value in defaults.items() if name not in job.environment}
-    return replace(distribution, variables={**defaults, **distribution.variables})
+    return distribution._replace(variables={**defaults, **distribution.variables})
 
 
 def _noting(distribution: Distribution, note: str) -> Distribution:
-    return replace(distribution, notes=(*distribution.notes, note))
+    return distribution._replace(notes=(*distribution.notes, note))

@@ -4,7 +4,6 @@ import contextlib
 import os
 import time
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -118,7 +117,7 @@ class Workers:
         if len(cluster.hosts) > 1 and cluster.interface not in self._machine.interfaces:
             # Now that the hosts have met, it is known which network joins them.
             interfaces = usable_interfaces(cluster.interface, cluster.current_host)
-            self._machine = replace(self._machine, interfaces=interfaces)
+            self._machine = self._machine._replace(interfaces=interfaces)
             self.plan = make_plan(self.job, self._machine, self._entry)
         for note in self.plan.notes:
             if note not in self._logged_notes:

@@ -1,6 +1,5 @@
 """Downloads go to the big volume, and what an image has in its home is still found."""
 
-import dataclasses
 import json
 
 import pytest
@@ -13,7 +12,7 @@ from trainshed.supervise.code.caches import link_caches
 
 def variables_for(tree, environment):
     job = read_job(tree.write(script=""), environment)
-    return cache_variables(dataclasses.replace(job, layout=Layout()))
+    return cache_variables(job._replace(layout=Layout()))
 
 
 def write(path, text=""):

@@ -14,14 +14,7 @@ from pathlib import Path
 from typing import IO
 
 from ...contract.builtin_protocol import ABORT_SIGNAL
-from .programs import (
-    is_attendant,
-    is_launcher_command,
-    is_launcher_stack,
-    is_log_reader,
-    outputs_of,
-    waits_for_child,
-)
+from . import programs
 from .rank_files import ASK, HOLD, RankFiles, signal_probe
 from .tree import (
     ProcessTree,
@@ -57,14 +50,14 @@ class WrappedStop:
 
     def advance(self, tree: ProcessTree, roots: list[int]) -> None:
         """Call it until nothing is left. Each process gets at most one SIGTERM."""
-        outputs = outputs_of(tree.members(roots))
+        outputs = programs.outputs_of(tree.members(roots))
         for pid in roots:
             self._visit(pid, tree, outputs)
 
     def _visit(self, pid: int, tree: ProcessTree, outputs: set[str]) -> None:
         if pid in self._told:
             return  # What is below it is its own business for as long as it lives.
-        if pid not in self._held and is_log_reader(pid, tree, outputs):
+        if pid not in self._held and programs.is_log_reader(pid, tree, outputs):
             if link(pid, "fd/0") in outputs or pid not in self._last_fed:
                 self._last_fed[pid] = time.monotonic()
             if time.monotonic() < self._last_fed[pid] + _READER_GRACE:
@@ -72,7 +65,7 @@ class WrappedStop:
         children = [
             child
             for child in tree.children(pid)
-            if not is_attendant(child) and not is_log_reader(child, tree, outputs)
+            if not programs.is_attendant(child) and not programs.is_log_reader(child, tree, outputs)
         ]
         if children and pid not in self._held:
             if self._awaits_stack(pid):
@@ -107,9 +100,9 @@ class WrappedStop:
         if not is_python(pid):
             return any(map(is_python, below))
         stack = self._files.position(pid).stack
-        if is_launcher_stack(stack) or is_launcher_command(pid):
+        if programs.is_launcher_stack(stack) or programs.is_launcher_command(pid):
             return True
-        if not waits_for_child(pid, stack):
+        if not programs.waits_for_child(pid, stack):
             return False
         # A trainer may be waiting for `aws s3 cp`, with its data loaders as its forks.
         own = command_line(pid)
@@ -120,7 +113,7 @@ class WrappedStop:
         files = open_files(pid)
         if any(name.endswith("/ptmx") for name in files.values()):
             return  # It is their terminal, as mpirun is, and they would block without it.
-        outputs = outputs_of(tree.below(pid))
+        outputs = programs.outputs_of(tree.below(pid))
         pipes = {
             name: descriptor
             for descriptor, name in files.items()
@@ -132,7 +125,7 @@ class WrappedStop:
                 self._files.hold_file(pid).touch()
                 send(pid, HOLD)
                 return
-        if not pipes and is_launcher_command(pid):
+        if not pipes and programs.is_launcher_command(pid):
             return  # Without the probe, it is better left running than have its store stopped.
         send(pid, signal.SIGSTOP)
         for name in pipes.keys() - self._relayed:
