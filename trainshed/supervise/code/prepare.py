@@ -8,7 +8,6 @@ from ...contract.code import find_entry, read_source
 from ...contract.errors import JobError
 from ...contract.imports import implied_frameworks, only_framework
 from ...contract.verdict import FAILED
-from .fetch import fetch
 from .helpers import CodeTask
 from .install import install
 
@@ -16,6 +15,8 @@ from .install import install
 def prepare(task: CodeTask) -> None:
     folder = Path(task.folder)
     if task.source:
+        from .fetch import fetch  # Code that is already in place needs no archive library.
+
         print(f"trainshed: Fetching the code from {task.source}.", flush=True)
         fetch(task.source, folder, task.script)
     # Before the install, which may take minutes.
