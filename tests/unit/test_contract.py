@@ -1,16 +1,20 @@
+import dataclasses
 import json
 import random
+import tarfile
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from pydantic import TypeAdapter
 
+from support.trees import PROJECT
 from trainshed.contract.config_files import MAX_CONFIG_BYTES
 from trainshed.contract.errors import JobError
 from trainshed.contract.hyperparameters import Hyperparameters
 from trainshed.contract.job import read_job
 from trainshed.contract.machine import count_cpus
-from trainshed.contract.record import Event
+from trainshed.contract.record import Event, Record
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -130,3 +134,11 @@ def test_cpus_are_counted_within_the_quota(tmp_path, files, limited):
 )
 def test_an_event_that_version_0_1_0_stored_gets_its_kind(stored, kind):
     assert Event(time=1.0, **stored).kind == kind
+
+
+def test_a_record_that_version_0_1_0_stored_opens_whole():
+    with tarfile.open(next(PROJECT.glob("tests/**/run_of_0.1.0.tar.xz"))) as archive:
+        stored = json.load(archive.extractfile("run/output/trainshed/algo-1.json"))
+    opened = dataclasses.asdict(TypeAdapter(Record).validate_python(stored))
+    timeline = [event | {"kind": "note", "pids": []} for event in stored["timeline"]]
+    assert {key: opened[key] for key in stored} == stored | {"timeline": timeline}
