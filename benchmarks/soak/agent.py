@@ -4,8 +4,8 @@ import random
 import threading
 from pathlib import Path
 
+from trainshed.checkpoints.manifests import checkpoints_in
 from trainshed.client.local import sync_agent
-from trainshed_models.shared.manifests import checkpoints_in
 
 
 class Agent(threading.Thread):

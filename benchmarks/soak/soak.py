@@ -22,9 +22,9 @@ from pathlib import Path
 
 from agent import Agent
 
+from trainshed.checkpoints.retention import MOST_KEPT
 from trainshed.contract.machine import free_port
 from trainshed.supervise.process.tree import is_alive
-from trainshed_models.shared.checkpoints import MOST_KEPT
 
 PATIENCE = 120
 FROM_INSIDE = {

@@ -51,8 +51,8 @@ def crash_awkwardly(moment):
 
 def resume():
     """Returns what takes and saves a step. Each checkpoint holds the sum of the steps so far."""
-    from trainshed_models.shared.checkpoints import Checkpoints
-    from trainshed_models.shared.recipes import Recipe
+    from trainshed.checkpoints.recipes import Recipe
+    from trainshed.checkpoints.store import Checkpoints
 
     checkpoints = Checkpoints(Path("../checkpoints"), Recipe({"model": "soak"}))
     step = total = 0

@@ -7,16 +7,16 @@ from pathlib import Path
 
 import tensorflow as tf
 
+from trainshed.checkpoints.recipes import TRAINING_DATA, Recipe, digest
 from trainshed.contract.errors import JobError
 
 from ..shared.horovod.loop import Loop, Schedule
 from ..shared.horovod.optimizers import Adam, Lamb
 from ..shared.horovod.ranks import Ranks
 from ..shared.horovod.update import Update
-from ..shared.recipes import TRAINING_DATA, Recipe, digest
 from ..shared.run import Run
-from ..shared.saves import Saves
 from ..shared.shards import complete_channels
+from ..shared.training.checkpoints import Saves
 from .config import PUBLISHED_VOCABULARY, SIZES, Config, read_config
 from .corpus import Corpus, Examples, Part
 from .network import Albert

@@ -5,12 +5,12 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from trainshed.checkpoints.manifests import checkpoints_in
 from trainshed.contract.archives import is_archive
 from trainshed.contract.errors import JobError
 from trainshed.contract.layout import DEFAULT_ROOT, Layout
 
 from ..shared.channels import list_names, unpack, visible_entries, walk
-from ..shared.manifests import checkpoints_in
 from ..shared.run import Run
 from ..shared.splits import names_split
 

@@ -5,12 +5,12 @@ from pathlib import Path
 import numpy as np
 import safetensors.numpy
 
+from trainshed.checkpoints.recipes import STARTING_WEIGHTS, digest_of_files
 from trainshed.contract.errors import JobError
 
 from ..shared.horovod.loop import WEIGHTS
 from ..shared.hub import SMALL_FILES, download
 from ..shared.hugging_face.sources import MODEL_ADVICE, MODEL_SEARCH
-from ..shared.recipes import STARTING_WEIGHTS, digest_of_files
 from ..shared.run import Run
 from .config import Config
 from .network import initial_weights

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ..shared.recipes import digest_of_files
+from trainshed.checkpoints.recipes import digest_of_files
+
 from .documents import read_documents
 from .vocabulary import Vocabulary
 

@@ -13,11 +13,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from trainshed.checkpoints.manifests import MANIFEST, Manifest, checkpoints_in
 from trainshed.contract.errors import JobError
 
 from ..shared.hub import SMALL_FILES, download
 from ..shared.imports import importing_framework
-from ..shared.manifests import MANIFEST, Manifest, checkpoints_in
 from ..shared.run import Run
 from ..shared.text import read_json_object
 from .config import PUBLISHED_VOCABULARY, read_config

@@ -10,10 +10,7 @@ from fairseq import tasks, utils
 from fairseq.data import data_utils
 from fairseq.trainer import Trainer
 
-from trainshed.contract.errors import JobError
-
-from ..shared.metrics import Metrics
-from ..shared.recipes import (
+from trainshed.checkpoints.recipes import (
     STARTING_WEIGHTS,
     TRAINING_DATA,
     VALIDATION_DATA,
@@ -21,9 +18,12 @@ from ..shared.recipes import (
     digest,
     digest_of_files,
 )
+from trainshed.contract.errors import JobError
+
+from ..shared.metrics import Metrics
 from ..shared.run import Run, Stopped
-from ..shared.saves import Saves
 from ..shared.torch_ranks import Ranks
+from ..shared.training.checkpoints import Saves
 from . import data_bin
 from .binarise import binarise, tokenizer_config
 from .bleu import measure_bleu

@@ -12,14 +12,14 @@ import torch
 from fairseq import utils
 from fairseq.logging import metrics as fairseq_metrics
 
+from trainshed.checkpoints.manifests import Checkpoint
+from trainshed.checkpoints.recipes import VALIDATION_DATA
 from trainshed.contract.errors import JobError
 
-from ..shared.manifests import Checkpoint
 from ..shared.metrics import Metrics
-from ..shared.recipes import VALIDATION_DATA
 from ..shared.run import Run
-from ..shared.saves import Saves
 from ..shared.torch_ranks import Ranks
+from ..shared.training.checkpoints import Saves
 from .corpus import CODES
 from .starting_point import StartingPoint
 
@@ -60,7 +60,7 @@ def batch_size(cfg: Any) -> int:
 
 
 def is_past_limit(cfg: Any, checkpoint: Checkpoint) -> bool:
-    position = Position(**json.loads((checkpoint.folder / _POSITION).read_bytes()))
+    position = Position(**json.loads(checkpoint.read(_POSITION)))
     epochs_begun = position.epoch - (position.batches == 0)
     limits = cfg.optimization
     return bool(0 < limits.max_update < checkpoint.step or 0 < limits.max_epoch < epochs_begun)

@@ -7,15 +7,21 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
+from trainshed.checkpoints.recipes import (
+    STARTING_WEIGHTS,
+    TRAINING_DATA,
+    Recipe,
+    digest,
+    digest_of_files,
+)
 from trainshed.contract.errors import JobError
 
 from ..shared.horovod.loop import Loop, Schedule
 from ..shared.horovod.optimizers import Momentum
 from ..shared.horovod.ranks import Ranks
 from ..shared.horovod.update import Update
-from ..shared.recipes import STARTING_WEIGHTS, TRAINING_DATA, Recipe, digest, digest_of_files
 from ..shared.run import Run
-from ..shared.saves import Saves
+from ..shared.training.checkpoints import Saves
 from .architecture import BACKBONES, Architecture, Arrays, Backbone, new_backbone, new_heads
 from .batches import steps_per_epoch
 from .data import Data

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..shared.manifests import Manifest, checkpoints_in
+from trainshed.checkpoints.manifests import Manifest, checkpoints_in
+
 from .examples import Example
 from .labels import Labels
 

@@ -40,16 +40,14 @@ def parse_parallelism(text: str) -> Parallelism:
         name = key.strip().replace("pipeline_parallel_degree", "partitions")
         if name not in _PARSERS:
             known = ", ".join(field.name for field in fields(Parallelism))
-            raise JobError(
-                f"mp_parameters: {key!r} is not offered.{suggest(name, _PARSERS)}\n"
+            raise _refusal(
+                f"{key!r} is not offered.{suggest(name, _PARSERS)}\n"
                 f"The keys are {known}. To shard the weights instead, use the hyperparameter fsdp."
             )
         try:
             values[name] = _PARSERS[name](str(value))
         except ValueError as expected:
-            raise JobError(
-                f"mp_parameters: {key}: expected {expected}, but got {value!r}."
-            ) from None
+            raise _refusal(f"{key}: expected {expected}, but got {value!r}.") from None
     return Parallelism(**values)  # type: ignore[arg-type]
 
 
@@ -57,20 +55,24 @@ def check_parallelism(options: Options, world_size: int) -> None:
     asked: Parallelism = options.own["mp-parameters"] or Parallelism()
     batch = options.own["per-device-train-batch-size"]
     if world_size % asked.partitions:
-        raise JobError(
-            f"mp_parameters: {asked.partitions} partitions do not divide the job's {world_size} "
+        raise _refusal(
+            f"{asked.partitions} partitions do not divide the job's {world_size} "
             "processes. Set trainshed_processes_per_host."
         )
     if batch % asked.microbatches:
-        raise JobError(
-            f"mp_parameters: {asked.microbatches} microbatches do not divide "
+        raise _refusal(
+            f"{asked.microbatches} microbatches do not divide "
             f"per_device_train_batch_size, which is {batch}."
         )
     if not asked.ddp and world_size > asked.partitions:
-        raise JobError(
-            f"mp_parameters: ddp is false, but {world_size} processes make "
+        raise _refusal(
+            f"ddp is false, but {world_size} processes make "
             f"{world_size // asked.partitions} replicas of {asked.partitions} partitions."
         )
     for other in ("fsdp", "torch-compile"):
         if asked.partitions > 1 and options.own[other]:
-            raise JobError(f"mp_parameters: partitions cannot be combined with {other}.")
+            raise _refusal(f"partitions cannot be combined with {other}.")
+
+
+def _refusal(problem: str) -> JobError:
+    return JobError(f"mp_parameters: {problem}", hyperparameter="mp_parameters")

@@ -1,32 +1,25 @@
 """What the ranks settle among themselves, whichever engine carries it."""
 
-from abc import ABC, abstractmethod
-from typing import TypeVar
-
+from trainshed.checkpoints.team import Team
 from trainshed.contract.errors import JobError
 
-from .run import Run
-
-T = TypeVar("T")
+from .run import Run, Stopped
 
 
-class Agreement(ABC):
+class Agreement(Team):
     """Every rank must make the same calls, in the same order."""
 
     def __init__(self, run: Run) -> None:
+        super().__init__(run.rank, run.local_rank)
         self._run = run
 
-    @abstractmethod
-    def gather(self, value: T) -> list[T]: ...
+    def any(self, *flags: bool) -> list[bool]:
+        """For each flag, whether some rank raised it."""
+        return [any(column) for column in zip(*self.gather(flags), strict=True)]
 
-    @abstractmethod
-    def from_rank(self, rank: int, value: T) -> T: ...
-
-    def from_main(self, value: T) -> T:
-        return self.from_rank(0, value)
-
-    def wait_for_all(self) -> None:
-        self.gather(None)
+    def stop_if_asked(self) -> None:
+        if self.any(self._run.stop_requested)[0]:
+            raise Stopped
 
     def require_same(self, value: object, what: str) -> None:
         values = self.gather(value)

@@ -7,10 +7,9 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
-from tensorboardX import SummaryWriter
-
 from trainshed.contract.errors import JobError
 
+from .imports import importing_framework
 from .metric_names import format_line
 from .run import Run
 
@@ -36,6 +35,8 @@ class Metrics:
             with (resumed_from / HISTORY).open() as earlier:
                 for line in earlier:
                     self._write_row(json.loads(line))
+        with importing_framework():  # Only rank 0 pays for it.
+            from tensorboardX import SummaryWriter
         self._events = SummaryWriter(str(run.tensorboard_folder))
 
     def log(self, step: int, values: Mapping[str, float]) -> None:

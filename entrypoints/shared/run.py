@@ -18,6 +18,8 @@ from trainshed.contract.errors import JobError
 from trainshed.contract.verdict import FAILED, STOPPED
 from trainshed.dispatch.declaration import Model, Options
 
+from .training.pacing import Clock
+
 
 class Stopped(Exception):
     """All ranks have agreed to end early, because the job was told to stop."""
@@ -53,6 +55,7 @@ class Run:
             if Channel(Path(), modes[name]).is_sharded and self.world_size > 1
         }
         self.stop_requested = False
+        self.clock = Clock(_workspace().times_file(self.rank))
         self._speaks = self.is_main
         self.scratch = _workspace().scratch
         self.scratch.mkdir(exist_ok=True)
@@ -145,7 +148,9 @@ def run_model(model: Model, train: Callable[[Run], None]) -> NoReturn:
     del sys.argv[1:]  # Frameworks look there unasked.
     exit_code = 0
     try:
-        train(Run(model, model.parse_options(arguments)))
+        run = Run(model, model.parse_options(arguments))
+        with contextlib.closing(run.clock):
+            train(run)
     except Stopped:
         exit_code = STOPPED
     except BaseException as error:  # A library's sys.exit(0) does not mean that a model is trained.

@@ -1,12 +1,9 @@
 """Completes a ShardedByS3Key channel: every host gets a copy of the files that the others got."""
 
-import os
 from pathlib import Path
 
 from .agreement import Agreement
 from .run import Run
-
-_CHUNK_BYTES = 16 * 2**20
 
 
 def complete_channels(run: Run, ranks: Agreement) -> None:
@@ -25,16 +22,8 @@ def complete_channels(run: Run, ranks: Agreement) -> None:
                     copy.unlink(missing_ok=True)
                 if owner == run.rank:
                     copy.symlink_to(Path(root, file).resolve())
-                _share(run, ranks, owner, copy if is_keeper else Path(os.devnull))
+                ranks.copy_file(owner, copy, copy if is_keeper and owner != run.rank else None)
             seen |= set(files)
         ranks.wait_for_all()  # The keepers have finished writing.
         run.channels[name] = whole
     run.sharded_channels.clear()
-
-
-def _share(run: Run, ranks: Agreement, owner: int, path: Path) -> None:
-    is_owner = owner == run.rank
-    with path.open("rb" if is_owner else "wb") as file:
-        while chunk := ranks.from_rank(owner, file.read(_CHUNK_BYTES) if is_owner else b""):
-            if not is_owner:
-                file.write(chunk)

@@ -5,12 +5,12 @@ import os
 import tempfile
 from pathlib import Path
 
+from trainshed.checkpoints.manifests import checkpoints_in
 from trainshed.client.local import sync_agent
 from trainshed.client.local.folder import files_in, merge
 from trainshed.client.local.following import Syncing
 from trainshed.client.local.processes import start_agent
 from trainshed.client.local.sync_agent import Store, versions_in
-from trainshed_models.shared.manifests import checkpoints_in
 
 
 def whole_in(folder):

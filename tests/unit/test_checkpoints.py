@@ -13,11 +13,12 @@ from types import SimpleNamespace
 import pytest
 
 from support.sync import Agent, whole_in
+from trainshed.checkpoints import manifests, store
+from trainshed.checkpoints.recipes import TRAINING_DATA, Recipe
+from trainshed.checkpoints.retention import MOST_KEPT
+from trainshed.checkpoints.store import Checkpoints
 from trainshed.contract.errors import JobError
 from trainshed.dispatch.catalog import built_in_models
-from trainshed_models.shared import checkpoints, manifests
-from trainshed_models.shared.checkpoints import MOST_KEPT, Checkpoints
-from trainshed_models.shared.recipes import TRAINING_DATA, Recipe
 
 CHOICES = {TRAINING_DATA: "1f", "rate": 0.1, "betas": (0.9, 0.99)}
 RECIPE = Recipe({"model": "toy", "width": 8}, CHOICES, examples_per_replica=8, replicas=2)
@@ -292,7 +293,7 @@ def test_a_frameworks_own_error_is_passed_on_unless_the_disk_is_full(tmp_path):
         raise RuntimeError("Connection closed by peer")
 
     def fill_the_disk(folder):
-        (folder / checkpoints._PROBE).symlink_to("/dev/full")
+        (folder / store._PROBE).symlink_to("/dev/full")
         raise RuntimeError("unexpected pos 64 vs 0")
 
     job = Job(tmp_path)
@@ -348,7 +349,7 @@ def test_resume_goes_on_with_the_new_recipe_but_not_into_another_model(tmp_path)
     with pytest.raises(JobError, match="another model"):
         Job(tmp_path, "resume", identity={"width": 16})
     job = Job(tmp_path, "resume", examples_per_replica=4, **OTHER_RATE).save(20)
-    assert job.resumed == (tmp_path / "000001-step-10", 8, {"rate", "batch size"})
+    assert (job.start, *job.resumed[1:]) == ("000001-step-10", 8, {"rate", "batch size"})
     assert "its rate is 0.1" in job.warnings[0]
     assert Job(tmp_path, examples_per_replica=4, **OTHER_RATE).start == "000002-step-20"
     with pytest.raises(JobError, match=r"its rate is 0\.2"):

@@ -13,7 +13,7 @@ import safetensors.numpy
 from ..metrics import Metrics, require_finite
 from ..pacing import SaveTimer, Speed, Window, add_step, take_means
 from ..run import Run, Stopped
-from ..saves import Saves
+from ..training.checkpoints import Saves
 from .optimizers import Optimizer
 from .ranks import Ranks
 from .update import Batch, Update

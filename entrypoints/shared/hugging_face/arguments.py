@@ -4,9 +4,9 @@ import dataclasses
 from pathlib import Path
 from types import SimpleNamespace
 
+from trainshed.checkpoints.manifests import MANIFEST
 from trainshed.contract.errors import JobError
 
-from ..manifests import MANIFEST
 from ..run import Run
 from .options import NOT_NEEDED
 

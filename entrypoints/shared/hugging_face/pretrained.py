@@ -11,9 +11,9 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
+from trainshed.checkpoints.recipes import CONFIGURATION, STARTING_WEIGHTS, digest, digest_of_files
 from trainshed.contract.errors import JobError
 
-from ..recipes import CONFIGURATION, STARTING_WEIGHTS, digest, digest_of_files
 from ..run import Run
 from ..text import read_json_object
 from .arguments import Arguments

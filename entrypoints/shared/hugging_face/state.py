@@ -8,11 +8,12 @@ from pathlib import Path
 
 import torch
 
-from ..manifests import Checkpoint
+from trainshed.checkpoints.manifests import Checkpoint
+from trainshed.checkpoints.recipes import VALIDATION_DATA, Recipe
+
 from ..metrics import Metrics
 from ..pacing import Window
-from ..recipes import VALIDATION_DATA, Recipe
-from ..saves import Saves
+from ..training.checkpoints import Saves
 from .optimizer import Optimizer, optimizer_class
 from .options import BEST_MODEL_OPTIONS
 from .order import Order
@@ -84,7 +85,10 @@ class State:
         parts = self._collect(with_optimizer=True)
 
         def write(folder: Path) -> None:
-            for number, part in enumerate(parts):  # One at a time, so the whole need not fit.
+            if not self._run.is_main:
+                list(parts)
+                return
+            for number, part in enumerate(list(parts)):  # One at a time, so the whole need not fit.
                 torch.save(part, folder / f"part-{number}.pt")
                 part.clear()
             if self.position.best_score is not None:
@@ -92,10 +96,7 @@ class State:
             (folder / _POSITION).write_text(json.dumps(asdict(self.position)))
             metrics.copy_history(folder)
 
-        self._saves.save(self.position.step, write)
-        # The other ranks send their parts here. If rank 0 could not write, it must still take them.
-        for part in parts:
-            part.clear()
+        self._saves.store.save(self.position.step, write)
 
     def keep_as_best(self) -> None:
         weights = self._weights()

@@ -11,6 +11,8 @@ import pytest
 import sentencepiece
 from transformers import AutoTokenizer
 
+from trainshed.checkpoints.recipes import Recipe
+from trainshed.checkpoints.store import Checkpoints
 from trainshed.contract.errors import JobError
 from trainshed_models.albert.config import SIZES
 from trainshed_models.albert.declaration import MODEL
@@ -22,8 +24,6 @@ from trainshed_models.albert.vocabulary import (
     find_inherited,
     open_vocabulary,
 )
-from trainshed_models.shared.checkpoints import Checkpoints
-from trainshed_models.shared.recipes import Recipe
 
 TEXTS = [
     "Zwölf Männer überqueren die Straße.",

@@ -14,7 +14,7 @@ from support.translation import (
 )
 from support.trees import Tree
 from support.weights import largest_difference
-from trainshed_models.shared.checkpoints import MOST_KEPT
+from trainshed.checkpoints.retention import MOST_KEPT
 
 # The rate is too high on purpose, so that the plateau schedule and the best weights have a history.
 RESTLESS = {key: value for key, value in TINY.items() if key != "warmup-updates"} | {

@@ -1,13 +1,15 @@
-"""A job's checkpoints: which one to resume, and how to save another. Only rank 0 uses this."""
+"""A job's checkpoints: which one to resume, and how to save another.
+
+Every rank makes the same calls and comes to the same decisions. The hosts need share no disk.
+"""
 
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
-from trainshed.contract.checksums import checksum
-from trainshed.contract.errors import JobError
-
+from ..contract.checksums import checksum
+from ..contract.errors import JobError
 from .manifests import (
     FIRST_RUN,
     MANIFEST,
@@ -17,11 +19,15 @@ from .manifests import (
     Flaw,
     Manifest,
     checkpoints_in,
+    in_threads,
+    names_in,
 )
-from .recipes import Recipe, as_json
+from .recipes import Recipe
 from .retention import Retention
+from .team import ALONE, Team
 
-MOST_KEPT = 5
+T = TypeVar("T")
+
 _STAGING = ".sagemaker-ignore"
 _PROBE = "probe"
 _SETTING = "trainshed_on_checkpoint_mismatch"
@@ -29,10 +35,18 @@ _START_OVER = f"To train from the beginning, set {_SETTING} to start_over"
 
 
 class Resumed(NamedTuple):
-    folder: Path
+    checkpoint: Checkpoint
     examples_per_step: int
     changed: frozenset[str]
     """The keys of the recipe that differ, if the job was told to resume all the same."""
+
+    @property
+    def folder(self) -> Path:
+        return self.checkpoint.folder
+
+
+class _DiskError(Exception):
+    """Some host could not write. Every rank raises it together."""
 
 
 class Checkpoints:
@@ -42,16 +56,21 @@ class Checkpoints:
         recipe: Recipe,
         on_mismatch: str = "refuse",
         warn: Callable[[str], None] = print,
+        team: Team = ALONE,
     ) -> None:
-        self._root, self._recipe, self._on_mismatch, self._warn = root, recipe, on_mismatch, warn
+        self._root, self._on_mismatch, self._team = root, on_mismatch, team
+        # The agent passes over this folder, so it never marks half a file as uploaded.
+        self._staging = root / _STAGING
+        self._recipe = recipe.of_main(team)
+        self._warn = warn if team.is_main else lambda _: None
         self._run = FIRST_RUN
-        self._examples_per_step = recipe.examples_per_step
+        self._examples_per_step = self._recipe.examples_per_step
         self._next_number = 1
-        self._kept = Retention([], MOST_KEPT, warn)
+        self._kept = Retention([], team, self._warn)
 
     def resume(self) -> Resumed | None:
         """The checkpoint to go on from, if any. Call this before the first save."""
-        found = checkpoints_in(self._root)
+        found = checkpoints_in(self._root, self._team)
         self._next_number = found[0].number + 1 if found else 1
         existing = [each for each in found if not each.is_empty]
         others = []
@@ -74,29 +93,26 @@ class Checkpoints:
         return None
 
     def save(self, step: int, write: Callable[[Path], None]) -> Path | None:
-        """`write` fills a folder with files. A failure is a warning, so that training goes on."""
-        # Numbered, since a step can be saved twice and no synced file may ever be overwritten.
-        checkpoint = Checkpoint(self._root / f"{self._next_number:06d}-step-{step}")
-        # The agent passes over this folder, so it never marks half a file as uploaded.
-        staging = self._root / _STAGING
+        """Each rank's `write` adds its files, if any, to the folder that its host's ranks share.
+
+        A disk's failure is a warning, so that training goes on.
+        """
         try:
-            shutil.rmtree(staging, ignore_errors=True)
+            self._team.on_each_host(self._clear_staging)
             self._kept.prune()
-            staging.mkdir(parents=True, exist_ok=True)
-            write(staging)
-            self._publish(staging, checkpoint)
-        except Exception as error:
-            cause = error if isinstance(error, OSError) else _failure_to_write(staging)
-            if cause is None:
-                raise
+            self._on_disks(lambda: self._staging.mkdir(parents=True, exist_ok=True))
+            self._on_disks(lambda: write(self._staging))
+            checkpoint = self._publish(step)
+        except _DiskError as error:
             left = self._kept.newest.folder.name if self._kept.newest else "no checkpoint"
             self._warn(
                 f"The checkpoint of step {step} could not be written to {self._root}: "
-                f"{cause.strerror or cause}. That leaves {left} to resume from."
+                f"{error}. That leaves {left} to resume from."
             )
             return None
         finally:
-            shutil.rmtree(staging, ignore_errors=True)
+            if self._team.leads_host:
+                self._clear_staging()
         self._kept.add(checkpoint)
         self._kept.prune()
         return checkpoint.folder
@@ -155,39 +171,83 @@ class Checkpoints:
         self._run = manifest.run
         self._examples_per_step = self._recipe.step_size_after(manifest)
         self._adopt(found)
-        return Resumed(checkpoint.folder, self._examples_per_step, frozenset(differences))
+        return Resumed(checkpoint, self._examples_per_step, frozenset(differences))
 
     def _adopt(self, found: list[Checkpoint]) -> None:
-        self._kept = Retention(filter(self._belongs_to_run, found), MOST_KEPT, self._warn)
+        self._kept = Retention(filter(self._belongs_to_run, found), self._team, self._warn)
 
     def _belongs_to_run(self, checkpoint: Checkpoint) -> bool:
         if isinstance(checkpoint.manifest, Manifest):
             return checkpoint.manifest.run == self._run
         return checkpoint.manifest.fault is Fault.INCOMPLETE and checkpoint.number >= self._run
 
-    def _publish(self, staging: Path, checkpoint: Checkpoint) -> None:
-        names = sorted(file.name for file in staging.iterdir() if not file.name.endswith(MARKERS))
+    def _publish(self, step: int) -> Checkpoint:
+        """The manifest comes last, once every host's files are in place."""
+        files: dict[str, str] = {}
+        own: list[str] = []
+        for rank, checksums in enumerate(self._on_disks(self._check_staged)):
+            # Two hosts must never upload under one name, so the first one's copy is taken.
+            new = {name: value for name, value in checksums.items() if name not in files}
+            files |= new
+            if rank == self._team.rank:
+                own = list(new)
+        # Numbered, since a step can be saved twice and no synced file may ever be overwritten.
+        folder = self._root / f"{self._next_number:06d}-step-{step}"
         manifest = Manifest(
-            step=checkpoint.step,
+            step=step,
             run=self._run,
             had_fallback=self._kept.has_fallback,
-            identity=as_json(self._recipe.identity),
-            choices=as_json(self._recipe.choices),
+            identity=dict(self._recipe.identity),
+            choices=dict(self._recipe.choices),
             examples_per_replica=self._recipe.examples_per_replica,
             examples_per_step=self._examples_per_step,
-            files={name: checksum(staging / name) for name in names},
+            files=files,
         )
-        manifest.write(staging)
-        checkpoint.manifest = manifest
+
+        def move(names: list[str]) -> None:
+            # One by one, since nothing says that the agent notices a renamed folder.
+            for name in names:
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                (self._staging / name).rename(folder / name)
+
+        def add_manifest() -> None:
+            if self._team.is_main:
+                manifest.write(self._staging)
+                move([MANIFEST])
+
         self._next_number += 1
-        checkpoint.folder.mkdir()
-        # One by one, since nothing says that the agent notices a renamed folder.
         try:
-            for name in (*names, MANIFEST):
-                (staging / name).rename(checkpoint.folder / name)
-        except OSError:
-            shutil.rmtree(checkpoint.folder, ignore_errors=True)
+            self._on_disks(lambda: move(own))
+            self._on_disks(add_manifest)
+        except _DiskError:
+            self._team.on_each_host(lambda: shutil.rmtree(folder, ignore_errors=True))
             raise
+        return Checkpoint(folder, self._team, manifest)
+
+    def _check_staged(self) -> dict[str, str]:
+        if not self._team.leads_host:
+            return {}
+        names = (name for name in names_in(self._staging) if not name.endswith(MARKERS))
+        return in_threads(lambda name: checksum(self._staging / name), names)
+
+    def _on_disks(self, work: Callable[[], T]) -> list[T]:
+        """Every rank's result, once all have done the work."""
+        results, failure = [], None
+        try:
+            results.append(work())
+        except Exception as error:
+            cause = error if isinstance(error, OSError) else _failure_to_write(self._staging)
+            if cause is None:
+                raise
+            failure = cause.strerror or str(cause)
+        outcomes = self._team.gather((results, failure))
+        for rank, (_, its_failure) in enumerate(outcomes):
+            if its_failure is not None:
+                raise _DiskError(f"{its_failure}, at rank {rank}" if rank else its_failure)
+        return [its_results[0] for its_results, _ in outcomes]
+
+    def _clear_staging(self) -> None:
+        shutil.rmtree(self._staging, ignore_errors=True)
 
 
 def _are_first_saves(unusable: list[Checkpoint]) -> bool:

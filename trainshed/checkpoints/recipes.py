@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from trainshed.contract.checksums import checksum
-
+from ..contract.checksums import checksum
 from .manifests import Checkpoint, Manifest
+from .team import Team
 
 TRAINING_DATA = "training data"
 VALIDATION_DATA = "validation data"
@@ -33,6 +33,15 @@ class Recipe:
     @property
     def examples_per_step(self) -> int:
         return self.examples_per_replica * self.replicas
+
+    def of_main(self, team: Team) -> "Recipe":
+        """Rank 0's recipe, so that all ranks judge a checkpoint alike."""
+
+        def is_past_limit(checkpoint: Checkpoint, per_step: int) -> bool:
+            return team.from_main(self.is_past_limit(checkpoint, per_step))
+
+        own = as_json(self.identity), as_json(self.choices), self.examples_per_replica
+        return Recipe(*team.from_main(own), self.replicas, is_past_limit)
 
     def misfits(self, manifest: Manifest) -> dict[str, str]:
         """Why the checkpoint cannot be loaded: a clause for each key."""

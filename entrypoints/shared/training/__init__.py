@@ -1,0 +1,1 @@
+"""The training loop of every built-in model. It imports no framework."""
