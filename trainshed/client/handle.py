@@ -51,6 +51,10 @@ class Details:
     """The instances and the image, under headings for people."""
     phases: Sequence[Event] = ()
     """SageMaker's own, around the hosts' events."""
+    hyperparameters: Mapping[str, str] = field(default_factory=dict)
+    """The user's own, and the settings."""
+    started: float = 0
+    """A Unix time."""
 
 
 class Unavailable(JobError):
