@@ -11,7 +11,11 @@ from pygal.style import Style
 from .evidence import Series
 
 MAX_CHARTS = 60
-COLOURS = ("#2563eb", "#d97706", "#059669", "#9333ea")
+PALETTE = (
+    *("#2563eb", "#d97706", "#059669", "#9333ea", "#dc2626"),
+    *("#0891b2", "#db2777", "#65a30d", "#78350f", "#475569"),
+)
+COLOURS = PALETTE[:4]
 _MAX_POINTS = 600
 _MOST_DOTS = 30
 _NOT_PLOTTED = ("percent_done", "seconds_left", "epoch", "eval_samples", "eval_runtime")
@@ -28,7 +32,7 @@ _STYLE = Style(
     label_font_size=12,
     major_label_font_size=12,
     stroke_opacity=1,
-    colors=COLOURS,
+    colors=PALETTE,
 )
 
 
@@ -54,7 +58,7 @@ def charts(metrics: Mapping[str, Series], axis: str) -> Iterator[Chart]:
             families.setdefault(name if is_full else title, {})[name] = metrics[name]
     for title, family in families.items():
         last_values = {name: series[max(series)] for name, series in family.items()}
-        yield Chart(title, axis, last_values, _draw(list(family.values())))
+        yield Chart(title, axis, last_values, draw(list(family.values())))
 
 
 def thinned(series: Series) -> list[tuple[float, float]]:
@@ -74,7 +78,7 @@ def _prominence(name: str) -> tuple[int, int]:
     return 0 if "loss" in name else 1 if _SPLIT.match(name) else 2, len(name)
 
 
-def _draw(curves: Sequence[Series]) -> Markup:
+def draw(curves: Sequence[Series]) -> Markup:
     chart = pygal.XY(
         width=480,
         height=250,
