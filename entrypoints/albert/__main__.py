@@ -5,7 +5,8 @@ import os
 from ..shared.imports import importing_framework
 from ..shared.run import Run, run_model
 from .declaration import MODEL
-from .places import data_root, find_files, place_outputs
+from .original_job import data_root, place_outputs
+from .places import find_files
 
 
 def main(run: Run) -> None:

@@ -58,10 +58,8 @@ class Corpus:
         examples, indices = self._held_out
         own = indices[: most * self._rows * self._readers][self._reader :: self._readers]
         for start in range(0, len(own), self._rows):
-            read = [
-                examples.read(i, np.random.default_rng([0, 0, i]))
-                for i in own[start : start + self._rows]
-            ]
+            rows = own[start : start + self._rows]
+            read = [examples.read(index, np.random.default_rng([0, 0, index])) for index in rows]
             yield _stack(read, self._rows)
 
 
@@ -71,9 +69,8 @@ def shuffled(place: int, count: int, key: tuple[int, int]) -> int:
     while True:
         left, right = divmod(place, 1 << bits)
         for turn in range(_SHUFFLE_ROUNDS):
-            mixed = (
-                right + (key[0] << 40) + (key[1] << 20) * 7919 + turn * 0x632BE5AB
-            ) * 0x9E3779B97F4A7C15
+            mixed = right + (key[0] << 40) + (key[1] << 20) * 7919 + turn * 0x632BE5AB
+            mixed *= 0x9E3779B97F4A7C15
             mixed = (mixed ^ mixed >> 31) * 0xBF58476D1CE4E5B9
             left, right = right, left ^ (mixed >> 32) % (1 << bits)
         if (place := left << bits | right) < count:

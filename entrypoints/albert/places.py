@@ -1,6 +1,5 @@
-"""Where the job's data, checkpoints and starting point are. This imports no framework."""
+"""Where the job's data and starting point are. This imports no framework."""
 
-import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,16 +7,15 @@ from pathlib import Path
 from trainshed.checkpoints.manifests import checkpoints_in
 from trainshed.contract.archives import is_archive
 from trainshed.contract.errors import JobError
-from trainshed.contract.layout import DEFAULT_ROOT, Layout
 
 from ..shared.channels import list_names, unpack, visible_entries, walk
 from ..shared.run import Run
 from ..shared.splits import names_split
+from . import original_job
+from .declaration import AlbertOptions
 
 _RECORDS = re.compile(r"\.tfrec(ord)?s?(-\d+-of-\d+)?(\.gz)?$")
 _TEXT = re.compile(r"\.(txt|text|tokens|raw)(\.gz)?$|^wiki_\d+(\.gz|\.bz2)?$")
-_NOT_DATA = ("checkpoints", "logs")
-_ORIGINAL_TREE = Path("albert_pretraining", "tfrecords")
 
 
 @dataclass(frozen=True)
@@ -38,38 +36,12 @@ class Start:
     """In the job's own folder, the newest checkpoint is another after every save."""
 
 
-def data_root(run: Run) -> Path:
-    prefix = run.options.own["fsx-prefix"]
-    if not prefix:
-        return run.channels["training"]
-    path = Path(prefix)
-    if path.is_relative_to(DEFAULT_ROOT):  # As under `trainshed run` without Docker.
-        path = Layout.from_environment(os.environ).root / path.relative_to(DEFAULT_ROOT)
-    if not path.is_dir():
-        raise JobError(f"Hyperparameter 'fsx_prefix': there is no folder {path}.")
-    return path
-
-
-def place_outputs(run: Run) -> None:
-    own = run.options.own
-    run.say_not_needed(["model-dir"], f"the model goes to {run.model_folder}")
-    if own["name"]:
-        run.tensorboard_folder /= own["name"]
-    if (
-        own["fsx-prefix"]
-        and not run.checkpoint_folder.is_dir()
-        and os.access(data_root(run), os.W_OK)
-    ):
-        name = own["name"] or os.environ.get("TRAINING_JOB_NAME", "run")
-        run.checkpoint_folder = data_root(run) / "checkpoints" / "albert" / name
-        run.say(f"The job has no checkpoint folder, so it uses {run.checkpoint_folder}.")
-
-
 def find_start(run: Run) -> Start | None:
-    if not (name := run.options.own["checkpoint-name"]):
+    name = run.options.read(AlbertOptions).checkpoint_name
+    if not name:
         return None
-    on_fsx = data_root(run) / "checkpoints" / "albert"
-    folders = (run.checkpoint_folder, on_fsx, data_root(run), *run.channels.values())
+    root = original_job.data_root(run)
+    folders = (run.checkpoint_folder, root / original_job.CHECKPOINTS, root, *run.channels.values())
     for folder in folders:
         if (folder / name).is_dir():
             is_fixed = (folder / name).resolve() != run.checkpoint_folder.resolve()
@@ -94,14 +66,17 @@ def _folder_with_weights(run: Run, folder: Path) -> Path:
 def find_files(
     run: Run, root: Path, may_be_empty: bool = False, is_unpacked: bool = False
 ) -> Files:
-    start = root / _ORIGINAL_TREE if (root / _ORIGINAL_TREE).is_dir() else root
-    found = list(walk(start, skipped=_NOT_DATA))
+    options = run.options.read(AlbertOptions)
+    start = root / original_job.RECORDS
+    if not start.is_dir():
+        start = root
+    found = list(walk(start, skipped=original_job.NOT_DATA))
     records = [file for file in found if _RECORDS.search(file.name.lower())]
     texts = [file for file in found if _TEXT.search(file.name.lower()) and not _is_about(file)]
     archives = list(filter(is_archive, found))
     if archives and not (records or texts or is_unpacked):
         return find_files(run, unpack(run, "training", archives, start), may_be_empty, True)
-    used = _of_this_length(run, records, start) or texts
+    used = original_job.records_of_length(options.max_seq_length, records, start) or texts
 
     def named(split: str) -> list[Path]:
         return [file for file in used if names_split(str(file.relative_to(start)), split)]
@@ -118,27 +93,17 @@ def find_files(
     models = [file for file in {*found, *visible_entries(root)} if file.suffix == ".model"]
     if unused := sorted({*found} - {*train, *validation, *models}):
         run.say(f"Not read: {list_names(unused, start)}.")
-    return Files(not records, train, validation, _tokenizer(run, root, sorted(models)))
+    return Files(
+        not records, train, validation, _tokenizer(options.tokenizer, root, sorted(models))
+    )
 
 
 def _is_about(file: Path) -> bool:
     return file.name.lower().startswith(("readme", "licen", "vocab"))
 
 
-def _of_this_length(run: Run, records: list[Path], root: Path) -> list[Path]:
-    """The original tree has a folder for each length."""
-    wanted = run.options.own["max-seq-length"]
-    lengths = {
-        file: re.search(r"max_seq_len_(\d+)", str(file.relative_to(root))) for file in records
-    }
-    fitting = [file for file, length in lengths.items() if not length or int(length[1]) == wanted]
-    if records and not fitting:
-        raise JobError(f"max_seq_length is {wanted}, but there are only records like {records[0]}.")
-    return fitting
-
-
-def _tokenizer(run: Run, root: Path, models: list[Path]) -> Path | None:
-    if name := run.options.own["tokenizer"]:
+def _tokenizer(name: str | None, root: Path, models: list[Path]) -> Path | None:
+    if name:
         if not (root / name).is_file():
             raise JobError(f"Hyperparameter 'tokenizer': there is no {root / name}.")
         return Path(root / name)

@@ -8,11 +8,12 @@ import safetensors.numpy
 from trainshed.checkpoints.recipes import STARTING_WEIGHTS, digest_of_files
 from trainshed.contract.errors import JobError
 
-from ..shared.horovod.loop import WEIGHTS
+from ..shared.horovod.training import WEIGHTS
 from ..shared.hub import SMALL_FILES, download
 from ..shared.hugging_face.sources import MODEL_ADVICE, MODEL_SEARCH
 from ..shared.run import Run
 from .config import Config
+from .declaration import AlbertOptions
 from .network import initial_weights
 from .places import Start
 
@@ -20,8 +21,9 @@ MODEL_FILE = "model.safetensors"
 
 
 def published_folder(run: Run) -> Path | None:
-    size, has_channel = run.options.own["model-size"], MODEL_SEARCH.channel in run.channels
-    if not run.options.own["load-from"].startswith("huggingface"):
+    options = run.options.read(AlbertOptions)
+    size, has_channel = options.model_size, MODEL_SEARCH.channel in run.channels
+    if not options.load_from.startswith("huggingface"):
         if has_channel:
             raise JobError(
                 "To start from the channel model_name_or_path, set load_from to huggingface."
@@ -39,13 +41,14 @@ def published_folder(run: Run) -> Path | None:
 def starting_weights(
     run: Run, config: Config, published: Path | None, start: Start | None
 ) -> dict[str, "np.ndarray"]:
-    """Only rank 0's count: the loop copies them to the others."""
-    weights = initial_weights(config, run.options.own["seed"])
+    """Only rank 0's count: they are copied to the others."""
+    options = run.options.read(AlbertOptions)
+    weights = initial_weights(config, options.seed)
     if not run.is_main:
         return weights
     if published:
         file = published / MODEL_FILE
-        weights = with_stored(run, weights, file, run.options.own["load-from"] != "huggingface")
+        weights = with_stored(run, weights, file, takes_heads=options.load_from != "huggingface")
         run.inputs[STARTING_WEIGHTS] = digest_of_files([file])
     elif start:
         file = start.folder / WEIGHTS
@@ -83,7 +86,6 @@ def with_stored(
             )
         else:
             result[name] = found.astype(np.float32)
-    run.say(
-        f"Starting from {file}." + (f" These start untrained: {', '.join(fresh)}." if fresh else "")
-    )
+    untrained = f" These start untrained: {', '.join(fresh)}." if fresh else ""
+    run.say(f"Starting from {file}.{untrained}")
     return result

@@ -86,11 +86,11 @@ class TextExamples:
         assert self._tokens is not None
         stored = np.array(self._tokens[self._ends[index - 1] if index else 0 : self._ends[index]])
         tokens = np.where(stored < 0, ~stored, stored)
-        cuts = next(
-            found
-            for marks in (stored < 0, self._begins_word[tokens], np.ones(len(tokens)))
-            if len(found := np.flatnonzero(marks[1:]) + 1)
-        )
+        # Between sentences if there are several, or else between words, or else anywhere.
+        for may_begin in (stored < 0, self._begins_word[tokens], np.ones(len(tokens))):
+            cuts = np.flatnonzero(may_begin[1:]) + 1
+            if len(cuts):
+                break
         cut, is_swapped = cuts[dice.integers(len(cuts))], dice.integers(2)
         first, second = (tokens[cut:], tokens[:cut]) if is_swapped else (tokens[:cut], tokens[cut:])
         ids = np.concatenate([[self._first], first, [self._separator], second, [self._separator]])
@@ -100,32 +100,29 @@ class TextExamples:
         ids[positions] = np.where(
             fate < 0.8, self._mask, np.where(fate < 0.9, swapped_in, originals)
         )
+        weights = _padded(np.ones(len(positions)), self._predictions)
         return {
             "input_ids": _padded(ids, self._length, self._pad),
             "input_mask": _padded(np.ones(len(ids)), self._length),
             "segment_ids": _padded(np.arange(len(ids)) > len(first) + 1, self._length),
             "masked_lm_positions": _padded(positions, self._predictions),
             "masked_lm_ids": _padded(originals, self._predictions),
-            "masked_lm_weights": _padded(np.ones(len(positions)), self._predictions).astype(
-                np.float32
-            ),
+            "masked_lm_weights": weights.astype(np.float32),
             "next_sentence_labels": np.array([is_swapped], np.int32),
         }
 
     def _choose_masked(self, ids: "np.ndarray", dice: "np.random.Generator") -> "np.ndarray":
         """Spans of one to three whole words, inside one sentence of the pair."""
         is_text = (ids != self._first) & (ids != self._separator)
-        starts = [
-            *np.flatnonzero(self._begins_word[ids] | ~is_text | ~np.roll(is_text, 1)).tolist(),
-            len(ids),
-        ]
+        follows_marker = ~np.roll(is_text, 1)
+        starts = np.flatnonzero(self._begins_word[ids] | ~is_text | follows_marker).tolist()
+        starts.append(len(ids))
         blocked = set(np.flatnonzero(~is_text).tolist())
         wanted = min(self._predictions, max(1, round(_MASKED_SHARE * len(ids))))
         chosen: list[int] = []
         spans = np.searchsorted(_SPAN_ODDS, dice.random(len(starts))) + 1
-        for word, most in zip(
-            dice.permutation(len(starts) - 1).tolist(), spans.tolist(), strict=False
-        ):
+        order = dice.permutation(len(starts) - 1)
+        for word, most in zip(order.tolist(), spans.tolist(), strict=False):
             for words in range(most, 0, -1):
                 span = range(starts[word], starts[min(word + words, len(starts) - 1)])
                 if len(chosen) + len(span) <= wanted and blocked.isdisjoint(span):

@@ -21,13 +21,14 @@ from ..shared.imports import importing_framework
 from ..shared.run import Run
 from ..shared.text import read_json_object
 from .config import PUBLISHED_VOCABULARY, read_config
+from .declaration import AlbertOptions
 from .pieces import SPECIAL, learn_pieces, learn_pieces_of_version_1, pieces_of
 from .places import Files, Start
 
 VERSION_KEY = "version of the tokenization"
 """In a checkpoint's identity. One without it has version 1."""
 DIGEST_KEY = "vocabulary"
-NEWEST_VERSION = 2
+_NEWEST_VERSION = 2
 _SPIECE, _TOKENIZER, _RULES = "spiece.model", "tokenizer.json", "tokenizer_config.json"
 _OWN_RULES = {"keep_accents": True, "do_lower_case": True}
 
@@ -63,7 +64,7 @@ class Vocabulary:
 class Inherited:
     """What earlier weights say about their tokenizer."""
 
-    version: int = NEWEST_VERSION
+    version: int = _NEWEST_VERSION
     origin: Path | None = None
     """Their folder, if the job names a checkpoint to start from."""
     files: Mapping[str, bytes] = field(default_factory=dict)
@@ -72,8 +73,8 @@ class Inherited:
 
 
 def find_inherited(run: Run, start: Start | None) -> Inherited:
-    """Only rank 0 has the checkpoints."""
-    own = checkpoints_in(run.checkpoint_folder)
+    """Only rank 0's answer counts, since only it has the checkpoints."""
+    own = checkpoints_in(run.checkpoint_folder) if run.is_main else []
     may_start_over = run.on_mismatch == "start_over"
     if start:
         resumable = (each.folder for each in own if not may_start_over and not each.flaw)
@@ -90,7 +91,7 @@ def find_inherited(run: Run, start: Start | None) -> Inherited:
 def _inherited_from(folder: Path) -> Inherited:
     paths = [folder / name for name in (_SPIECE, _TOKENIZER, _RULES)]
     files = {path.name: path.read_bytes() for path in paths if path.exists()}
-    version, digest = NEWEST_VERSION, None
+    version, digest = _NEWEST_VERSION, None
     if (folder / MANIFEST).exists():
         identity = read_json_object(folder / MANIFEST).get("identity", {})
         version, digest = identity.get(VERSION_KEY, 1), identity.get(DIGEST_KEY)
@@ -107,6 +108,8 @@ def open_vocabulary(
     run: Run, files: Files, published: Path | None, inherited: Inherited
 ) -> Vocabulary | None:
     """Nothing, for records whose tokenizer is not to be had."""
+    if inherited.version < _NEWEST_VERSION and not published:
+        run.say("The weights keep their first tokenization, which strips accents.")
     folder = run.once_per_host(
         "tokenizer", lambda into: _prepare(run, files, published, inherited, into)
     )
@@ -144,7 +147,7 @@ def _digest(pieces: Sequence[str]) -> str:
 def _prepare(
     run: Run, files: Files, published: Path | None, inherited: Inherited, into: Path
 ) -> None:
-    asked = run.options.own["vocab-size"]
+    asked = run.options.read(AlbertOptions).vocab_size
     source, is_new = published or into, False
     if published and files.tokenizer:
         run.say(f"{files.tokenizer} is not read: published weights need their own tokenizer.")

@@ -91,8 +91,9 @@ def copy_codes(path: Path, into: Path) -> None:
         fields = [field for field in re.split("[ \t]+", line) if field]
         if len(fields) == 3 and fields[2].isdecimal():
             # fastBPE adds a count, and has no header for the version that it follows.
-            lines += ["#version: 0.2\n"] * (not lines) + [f"{fields[0]} {fields[1]}\n"]
-        elif len(fields) == 2:
+            lines = lines or ["#version: 0.2\n"]
+            del fields[2]
+        if len(fields) == 2:
             lines.append(" ".join(fields) + "\n")
         elif fields:
             raise JobError(f"{path}, line {number}: expected two symbols to merge, not {line!r}.")

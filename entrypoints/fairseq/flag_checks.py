@@ -58,7 +58,7 @@ def check_flags(options: Options, _world_size: int) -> None:
         raise bad_value(key, flags["ddp-backend"], "pytorch_ddp or legacy_ddp")
     measures_bleu = "eval-bleu" in flags and options.parse("eval-bleu", boolean)
     if flags.get("best-checkpoint-metric") == "bleu" and not measures_bleu:
-        raise _refusal(options, "best-checkpoint-metric", " is bleu, so set eval-bleu too.")
+        raise options.refusal("best-checkpoint-metric", " is bleu, so set eval-bleu too.")
 
 
 def given_flags(options: Options) -> dict[str, str]:
@@ -67,7 +67,7 @@ def given_flags(options: Options) -> dict[str, str]:
         raise JobError("Hyperparameter 'arch' is missing; expected, for example, transformer.")
     if flags.pop("bpe", "subword_nmt") != "subword_nmt":
         advice = "For other subwords, give a data-bin and set post-process."
-        raise _refusal(options, "bpe", f": only subword_nmt is applied here. {advice}")
+        raise options.refusal("bpe", f": only subword_nmt is applied here. {advice}")
     return flags
 
 
@@ -127,9 +127,9 @@ def _check_value(options: Options, name: str, text: str, flag: Flag) -> None:
             raise bad_value(options.spelling[name], text, expected)
         if flag.choices and text not in flag.choices:
             problem = f": fairseq has no {text!r}.{suggest(text, flag.choices)}"
-            raise _refusal(options, name, f"{problem}\nThe choices are: {', '.join(flag.choices)}.")
+            raise options.refusal(name, f"{problem}\nThe choices are: {', '.join(flag.choices)}.")
     if is_set and flag.dest in REFUSED:
-        raise _refusal(options, name, f" is refused: {REFUSED[flag.dest]}.")
+        raise options.refusal(name, f" is refused: {REFUSED[flag.dest]}.")
 
 
 def _expected(text: str, flag: Flag) -> str | None:
@@ -161,8 +161,3 @@ def _unknown(
         f"{chosen['criterion']}.",
         hyperparameter=error.hyperparameter,
     )
-
-
-def _refusal(options: Options, name: str, problem: str) -> JobError:
-    key = options.spelling[name]
-    return JobError(f"Hyperparameter {key!r}{problem}", hyperparameter=key)

@@ -20,10 +20,10 @@ from trainshed.checkpoints.recipes import (
 )
 from trainshed.contract.errors import JobError
 
-from ..shared.metrics import Metrics
-from ..shared.run import Run, Stopped
+from ..shared.run import Run
 from ..shared.torch_ranks import Ranks
 from ..shared.training.checkpoints import Saves
+from ..shared.training.loop import Loop
 from . import data_bin
 from .binarise import binarise, tokenizer_config
 from .bleu import measure_bleu
@@ -31,9 +31,9 @@ from .corpus import CODES, MODEL_SEARCH, Corpus, dictionary_name, open_corpus
 from .declaration import FairseqOptions
 from .flags import Flags, parse_flags, to_configuration
 from .hardware import fit_to_hardware
-from .loop import Loop
 from .starting_point import StartingPoint, find_starting_point, require_same_vocabulary
-from .state import State, batch_size, is_past_limit
+from .state import batch_size, is_past_limit
+from .training import Training
 
 _DATA = "data-bin"
 _RESULTS = ("loss", "valid_loss", "valid_sentences", "bleu", "bleu_sentences")
@@ -45,7 +45,9 @@ def train_and_evaluate(run: Run) -> None:
     cfg = _configure(run, flags)
 
     corpus = open_corpus(run)
-    folders = [*([MODEL_SEARCH.open(run)] if "model" in run.channels else []), corpus.folder]
+    folders = [corpus.folder]
+    if "model" in run.channels:
+        folders.insert(0, MODEL_SEARCH.open(run))
     start = find_starting_point(run, cfg.checkpoint, folders)
     data = run.once_per_host(_DATA, lambda into: _prepare(run, flags, corpus, folders, into))
     if start:
@@ -58,26 +60,19 @@ def train_and_evaluate(run: Run) -> None:
 
     trainer = _build_trainer(run, cfg, corpus)
     saves = Saves(run, ranks, _recipe(run, cfg, flags, corpus, sums))
-    state = State(run, ranks, trainer, saves, data)
-    state.restore(start)
-    with contextlib.closing(Metrics(run, trainer.get_num_updates(), state.resumed_from)) as metrics:
-        loop = Loop(run, ranks, trainer, state, metrics)
-        with run.noting_stop():
-            try:
-                loop.train()
-            except Stopped:
-                state.export()
-                raise
-            if not cfg.optimization.use_bmuf:  # BMUF lets the ranks drift on purpose.
-                ranks.require_equal_weights(trainer.get_model())
-            state.export()
-            state.load_best_weights()
+    training = Training(run, ranks, trainer, data, start)
+    if not saves.resumed_from:
+        training.begin()
+    loop = Loop(run, ranks, training, saves)
+    with contextlib.closing(loop.metrics):
+        loop.train()
+        training.load_best_weights()
         if corpus.scored:
-            metrics.log(loop.step, measure_bleu(run, ranks, trainer, corpus, data))
-        best: dict[str, float] = {"best_step": state.position.best_step}
-        if state.position.best_score is not None:
-            best[f"best_valid_{cfg.checkpoint.best_checkpoint_metric}"] = state.position.best_score
-        metrics.write_results(loop.step, _RESULTS, best)
+            loop.metrics.log(loop.step, measure_bleu(run, ranks, trainer, corpus, data))
+        best: dict[str, float] = {"best_step": loop.position.best_step}
+        if loop.position.best_score is not None:
+            best[f"best_valid_{cfg.checkpoint.best_checkpoint_metric}"] = loop.position.best_score
+        loop.metrics.write_results(loop.step, _RESULTS, best)
 
 
 def _configure(run: Run, flags: Flags) -> Any:
@@ -134,7 +129,8 @@ def _build_trainer(run: Run, cfg: Any, corpus: Corpus) -> Any:
     trainer = Trainer(cfg, task, model, task.build_criterion(cfg.criterion))
     data_utils.raise_if_valid_subsets_unintentionally_ignored(cfg)
     valid = [] if cfg.dataset.disable_validation else cfg.dataset.valid_subset.split(",")
-    for split in dict.fromkeys([*valid, *filter(None, [corpus.scored])]):
+    scored = [corpus.scored] if corpus.scored else []
+    for split in dict.fromkeys(valid + scored):
         task.load_dataset(split, combine=bool(cfg.dataset.combine_valid_subsets))
         _require_fitting_sentences(trainer, corpus, split)
     return trainer

@@ -29,9 +29,8 @@ def find_starting_point(run: Run, options: Any, folders: list[Path]) -> Starting
         "restore-file": run.options.passed_on.get("restore-file"),
     }
     # Under its default name, fairseq takes a missing file to mean a fresh start.
-    if options.restore_file == _DEFAULT_RESTORE_FILE and not find_file(
-        folders, options.restore_file
-    ):
+    is_default = options.restore_file == _DEFAULT_RESTORE_FILE
+    if is_default and not find_file(folders, _DEFAULT_RESTORE_FILE):
         del named["restore-file"]
     given = {option: text for option, text in named.items() if text}
     if len(given) > 1:

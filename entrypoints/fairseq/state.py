@@ -1,10 +1,9 @@
-"""Saves and restores a training run, and writes its finished model."""
+"""fairseq's own checkpoint files: a starting point, a run's state, and the finished model."""
 
-import json
 import pickle
 import re
 import shutil
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,41 +12,32 @@ from fairseq import utils
 from fairseq.logging import metrics as fairseq_metrics
 
 from trainshed.checkpoints.manifests import Checkpoint
-from trainshed.checkpoints.recipes import VALIDATION_DATA
 from trainshed.contract.errors import JobError
 
-from ..shared.metrics import Metrics
 from ..shared.run import Run
 from ..shared.torch_ranks import Ranks
 from ..shared.training.checkpoints import Saves
+from ..shared.training.position import POSITION, Position
+from ..shared.training.trainable import Trainable
 from .corpus import CODES
 from .starting_point import StartingPoint
 
 LAST = "checkpoint_last.pt"
 BEST = "checkpoint_best.pt"
-_POSITION = "position.json"
 _RESETS = ("reset_optimizer", "reset_lr_scheduler", "reset_meters", "reset_dataloader")
-_JUDGES = {
-    *(VALIDATION_DATA, "disable-validation", "criterion", "label-smoothing"),
-    *("best-checkpoint-metric", "maximize-best-checkpoint-metric"),
-}
 
 
 @dataclass
-class Position:
-    """What the loop knows and fairseq's own checkpoint does not."""
+class EpochPosition(Position):
+    """What fairseq's own checkpoint does not know."""
 
-    world_size: int
+    world_size: int = 1
     epoch: int = 1
     batches: int = 0
     """Done in this epoch, on each rank."""
     epoch_is_over: bool = False
     step_is_open: bool = False
     """The last update is made, but the validation and rate change that follow it are not."""
-    validated_step: int = -1
-    best_score: float | None = None
-    best_step: int = 0
-    validations_without_gain: int = 0
     epochs_on_plateau: int = 0
     batch_size: int = 0
     resets: list[str] = field(default_factory=list)
@@ -60,50 +50,70 @@ def batch_size(cfg: Any) -> int:
 
 
 def is_past_limit(cfg: Any, checkpoint: Checkpoint) -> bool:
-    position = Position(**json.loads(checkpoint.read(_POSITION)))
+    position = EpochPosition()
+    position.load(checkpoint.read(POSITION))
     epochs_begun = position.epoch - (position.batches == 0)
     limits = cfg.optimization
     return bool(0 < limits.max_update < checkpoint.step or 0 < limits.max_epoch < epochs_begun)
 
 
-class State:
-    def __init__(self, run: Run, ranks: Ranks, trainer: Any, saves: Saves, data: Path) -> None:
-        self.position = Position(run.world_size)
-        self.resumed_from = saves.resumed_from
-        self._run = run
-        self._ranks = ranks
-        self._trainer = trainer
-        self._options = trainer.cfg.checkpoint
-        self._saves = saves
-        self._data = data
+class State(Trainable):
+    """What the loop asks about files. `Training` adds the steps."""
+
+    position: EpochPosition
+
+    def __init__(
+        self, run: Run, ranks: Ranks, trainer: Any, data: Path, start: StartingPoint | None
+    ) -> None:
+        self.position = EpochPosition()
+        self._run, self._ranks, self._trainer = run, ranks, trainer
+        self._data, self._start = data, start
+        self._cfg, self._options = trainer.cfg, trainer.cfg.checkpoint
+        self._resets = {name for name in _RESETS if self._options[name]}
         self._best = run.scratch / BEST
 
-    def restore(self, start: StartingPoint | None) -> None:
-        """The job's own newest checkpoint comes first, so that an interruption loses nothing."""
-        resets = {name for name in _RESETS if self._options[name]}
-        if self.resumed_from:
-            # With a starting point the resets were meant for that, and it is behind us.
-            self._resume(self.resumed_from, set() if start else resets)
-        elif start:
-            self._start_from(start.path, set(_RESETS) if start.weights_only else resets)
-        self.position.resets = sorted(resets)
-        self.position.batch_size = batch_size(self._trainer.cfg)
-
-    def save(self, metrics: Metrics) -> None:
-        if self._options.no_save:
+    def begin(self) -> None:
+        """For a job that has no checkpoint of its own."""
+        if not self._start:
             return
+        resets = set(_RESETS) if self._start.weights_only else self._resets
+        extra_state = self._read(self._start.path, resets)
+        if "reset_dataloader" not in resets:
+            self.position.epoch = max(1, extra_state["train_iterator"]["epoch"])
+            self.position.batches = extra_state["train_iterator"].get("iterations_in_epoch", 0)
+        self._run.say(f"Starting from {self._start.path}, at step {self.position.step}.")
+
+    def load(self, saves: Saves) -> None:
+        position, resets = self.position, self._resets
+        # The resets were meant for the starting point, or were made before an interruption.
+        if self._start or (not saves.changed and resets <= set(position.resets)):
+            resets = set()
+        names = [LAST] if position.best_score is None else [LAST, BEST]
+        folder = saves.fetch(names if self._run.is_main else [])
+        extra_state = self._read(folder / LAST, resets)
+        if self._run.is_main and BEST in names:
+            shutil.copyfile(folder / BEST, self._best)
+        if "reset_meters" in resets:
+            position.window = {}
+        else:
+            fairseq_metrics.load_state_dict(extra_state["metrics"])
+        if "reset_dataloader" in resets:
+            position.epoch, position.batches = 1, 0
+            position.epoch_is_over = position.step_is_open = False
+        if (plateau := self._plateau()) and not resets & {"reset_optimizer", "reset_lr_scheduler"}:
+            plateau.num_bad_epochs = position.epochs_on_plateau
+        self._fit_to_ranks(saves.examples_per_step)
+
+    def save(self, folder: Path) -> None:
+        position = self.position
+        position.world_size, position.resets = self._run.world_size, sorted(self._resets)
+        position.batch_size = batch_size(self._cfg)
         if plateau := self._plateau():
-            self.position.epochs_on_plateau = plateau.num_bad_epochs
-
-        def write(folder: Path) -> None:
+            position.epochs_on_plateau = plateau.num_bad_epochs
+        if self._run.is_main:
             torch.save(self._snapshot(), folder / LAST)
-            if self.position.best_score is not None:
+            if position.best_score is not None:
                 shutil.copyfile(self._best, folder / BEST)
-            (folder / _POSITION).write_text(json.dumps(asdict(self.position), indent=2) + "\n")
-            metrics.copy_history(folder)
-
-        if saved := self._saves.save(self._trainer.get_num_updates(), write):
-            self._run.say(f"Saved the checkpoint {saved}.")
 
     def keep_as_best(self) -> None:
         if self._run.is_main:
@@ -111,16 +121,16 @@ class State:
             del snapshot["last_optimizer_state"], snapshot["extra_state"]["metrics"]
             torch.save(snapshot, self._best)
 
-    def export(self) -> None:
+    def export(self, folder: Path) -> None:
         """Fills the model folder: with the best weights, or the last if none were validated."""
         if self.position.best_score is None:
-            self.position.best_step = self._trainer.get_num_updates()
+            self.position.best_step = self.position.step
             self.keep_as_best()
         if self._options.no_save:
             self._run.warn("no-save is on, so the model folder stays empty.")
         elif self._run.is_main:
             for file in (*self._data.glob("dict.*.txt"), *self._data.glob(CODES), self._best):
-                shutil.copyfile(file, self._run.model_folder / file.name)
+                shutil.copyfile(file, folder / file.name)
             self._run.say(f"Saved the model of step {self.position.best_step}.")
 
     def load_best_weights(self) -> None:
@@ -141,39 +151,14 @@ class State:
         }
         return snapshot
 
-    def _resume(self, folder: Path, resets: set[str]) -> None:
-        saved = json.loads((folder / _POSITION).read_bytes()) if self._run.is_main else {}
-        position = Position(**self._ranks.from_main(saved))
-        changed = self._saves.changed
-        if not changed and resets <= set(position.resets):
-            resets = set()  # This job has made them, and was then interrupted.
-        extra_state = self._load(folder / LAST, resets)
-        if changed:
-            position.validations_without_gain = 0
-        if changed & _JUDGES:  # The scores do not compare.
-            position.best_score, position.validated_step = None, -1
-        if self._run.is_main and position.best_score is not None:
-            shutil.copyfile(folder / BEST, self._best)
-        if "reset_meters" not in resets:
-            fairseq_metrics.load_state_dict(extra_state["metrics"])
-        if "reset_dataloader" in resets:
-            position.epoch, position.batches = 1, 0
-            position.epoch_is_over = position.step_is_open = False
-        if (plateau := self._plateau()) and not resets & {"reset_optimizer", "reset_lr_scheduler"}:
-            plateau.num_bad_epochs = position.epochs_on_plateau
-        self._fit_to_ranks(position)
-        self.position = position
-        self._run.say(f"Resuming from {folder}, at step {self._trainer.get_num_updates()}.")
-
-    def _fit_to_ranks(self, position: Position) -> None:
+    def _fit_to_ranks(self, wanted: int) -> None:
         """Keeps the place in the data and, as nearly as whole batches can, an update's size."""
-        cfg, wanted = self._trainer.cfg, self._saves.examples_per_step
+        cfg, position = self._cfg, self.position
         at_once = batch_size(cfg) * self._run.world_size
         before = (position.batch_size or batch_size(cfg)) * position.world_size
         position.batches = position.batches * before // at_once
         if position.world_size != self._run.world_size:
             self._run.say(f"The checkpoint was made on {position.world_size} ranks.")
-            position.world_size = self._run.world_size
         by_epoch = cfg.optimization.update_freq
         factor = wanted / (at_once * by_epoch[-1])
         cfg.optimization.update_freq = [max(1, round(each * factor)) for each in by_epoch]
@@ -184,18 +169,11 @@ class State:
                 "to make it up."
             )
 
-    def _start_from(self, path: Path, resets: set[str]) -> None:
-        extra_state = self._load(path, resets)
-        if "reset_dataloader" not in resets:
-            self.position.epoch = max(1, extra_state["train_iterator"]["epoch"])
-            self.position.batches = extra_state["train_iterator"].get("iterations_in_epoch", 0)
-        self._run.say(f"Starting from {path}, at step {self._trainer.get_num_updates()}.")
-
-    def _load(self, path: Path, resets: set[str]) -> Any:
+    def _read(self, path: Path, resets: set[str]) -> Any:
         # Rank 0 reads and broadcasts. fairseq only asks that the others name a file that exists.
         readable = str(path) if self._run.is_main else __file__
         try:
-            return self._trainer.load_checkpoint(
+            extra_state = self._trainer.load_checkpoint(
                 readable,
                 reset_optimizer="reset_optimizer" in resets,
                 reset_lr_scheduler="reset_lr_scheduler" in resets,
@@ -204,6 +182,10 @@ class State:
             )
         except Exception as error:
             raise _unusable(path, error) from None
+        step = int(self._trainer.get_num_updates())
+        if step != self.position.step:  # A new optimizer counts from 0.
+            self.position.step, self.position.evaluated_step = step, -1
+        return extra_state
 
     def _plateau(self) -> Any:
         """torch's scheduler inside reduce_lr_on_plateau, whose patience fairseq does not save."""

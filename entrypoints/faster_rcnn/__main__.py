@@ -5,7 +5,8 @@ import os
 from ..shared.imports import importing_framework
 from ..shared.run import Run, run_model
 from .data import open_data
-from .declaration import MODEL, NOT_NEEDED
+from .declaration import MODEL
+from .original_job import NOT_NEEDED
 from .places import find_weights
 
 

@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +12,9 @@ from PIL import Image
 
 from ..shared.horovod.update import Batch
 from .data import Data, Example
+from .declaration import DetectorOptions
 from .images import read_image
+from .schedule import steps_per_epoch
 
 CANVAS_MULTIPLE = 32
 """The backbone's stride, so that each level of the pyramid is exactly half of the last."""
@@ -31,30 +32,26 @@ class Scaling:
         return max(1, round(width * factor)), max(1, round(height * factor))
 
 
-def steps_per_epoch(data: Data, per_step: int) -> int:
-    return math.ceil(len(data.examples) / per_step)
-
-
 class Batches:
     def __init__(
         self,
         data: Data,
         scaling: Scaling,
-        own: Mapping[str, Any],
+        options: DetectorOptions,
         rank: int,
         world_size: int,
         per_step: int,
     ) -> None:
         self._examples, self._scaling = data.examples, scaling
         self._ids = np.array(list(data.categories))
-        self._seed, self._flip_probability = own["seed"], own["flip-probability"]
+        self._seed, self._flip_probability = options.seed, options.flip_probability
         # A step keeps its size when a job resumes on other ranks. Each then has more batches, or
         # smaller ones.
-        self._count: int = min(own["batch-size-per-device"], math.ceil(per_step / world_size))
+        self._count = min(options.batch_size_per_device, math.ceil(per_step / world_size))
         at_once = self._count * world_size
         self._firsts = [start + rank * self._count for start in range(0, per_step, at_once)]
         self.per_step = per_step
-        self.steps_per_epoch = steps_per_epoch(data, per_step)
+        self.steps_per_epoch = steps_per_epoch(len(data.examples), per_step)
         self._order = functools.lru_cache(1)(self._epoch_order)
         self._readers = ThreadPoolExecutor(self._count)
 

@@ -13,6 +13,7 @@ from trainshed.contract.errors import JobError
 
 from ..shared.run import Run
 from .annotations import Entry, read_annotations
+from .declaration import DetectorOptions
 from .images import AS_STORED, fingerprint, read_header, turned
 from .places import find_annotations, find_images, locate
 
@@ -87,16 +88,15 @@ def open_data(run: Run) -> tuple[Data, Data]:
 
 
 def _read_splits(run: Run) -> tuple[Data, Data]:
+    options = run.options.read(DetectorOptions)
     root, train_file, validation_file = find_annotations(run)
-    splits = [_read(run, root, train_file, "train")]
-    if validation_file:
-        splits.append(_read(run, root, validation_file, "validation"))
-    train, *others = _oriented(run, splits)
+    train = _read(run, root, train_file, "train", options.train_images)
     if len(train.categories) > MAX_CATEGORIES:
         raise JobError(f"{train_file} has more than {MAX_CATEGORIES:,} categories.")
     if validation_file:
-        (validation,) = others
-        if validation_file != train_file and not run.options.own["validation-images"]:
+        validation = _read(run, root, validation_file, "validation", options.validation_images)
+        train, validation = _oriented(run, options.exif_orientation, [train, validation])
+        if validation_file != train_file and not options.validation_images:
             _require_own_images(train, validation, validation_file)
         for key, name in validation.categories.items():
             if train.categories.get(key) != name:
@@ -105,18 +105,23 @@ def _read_splits(run: Run) -> tuple[Data, Data]:
                     f"Category {key} is {name!r} in {validation_file}, but {there} in {train_file}."
                 )
     else:
-        count = max(1, min(_MOST_HELD_OUT, int(_HELD_OUT_SHARE * len(train.examples))))
-        # Not the last ones, since a file is often in the order of its categories.
-        chosen = set(np.random.default_rng(0).permutation(len(train.examples))[:count].tolist())
-        validation = replace(train, examples=[train.examples[index] for index in sorted(chosen)])
-        kept = [each for index, each in enumerate(train.examples) if index not in chosen]
-        train = replace(train, examples=kept)
-        run.say(f"There are no validation annotations, so {count:,} of the images are held out.")
+        (train,) = _oriented(run, options.exif_orientation, [train])
+        train, validation = _hold_out(run, train)
     if not any((each.has_extent() & ~each.is_crowd).any() for each in train.examples):
         raise JobError(f"{train_file} leaves no object to train on.")
     if all(each.is_crowd.all() for each in validation.examples):
         raise JobError(f"{validation_file or train_file} leaves no object to evaluate on.")
     return train, replace(validation, categories=train.categories)
+
+
+def _hold_out(run: Run, data: Data) -> tuple[Data, Data]:
+    """Not the last ones, since a file is often in the order of its categories."""
+    count = max(1, min(_MOST_HELD_OUT, int(_HELD_OUT_SHARE * len(data.examples))))
+    chosen = set(np.random.default_rng(0).permutation(len(data.examples))[:count].tolist())
+    kept = [each for index, each in enumerate(data.examples) if index not in chosen]
+    held_out = [data.examples[index] for index in sorted(chosen)]
+    run.say(f"There are no validation annotations, so {count:,} of the images are held out.")
+    return replace(data, examples=kept), replace(data, examples=held_out)
 
 
 def _require_own_images(train: Data, validation: Data, file: Path) -> None:
@@ -131,12 +136,11 @@ def _require_own_images(train: Data, validation: Data, file: Path) -> None:
             )
 
 
-def _oriented(run: Run, splits: list[Data]) -> list[Data]:
+def _oriented(run: Run, choice: str, splits: list[Data]) -> list[Data]:
     """One choice for all: an upside-down or square photo has no evidence of its own."""
     photos = [each for data in splits for each in data.examples if each.orientation != AS_STORED]
     if not photos:
         return splits
-    choice = run.options.own["exif-orientation"]
     why = f"exif_orientation is {choice}"
     if choice == "auto":
         fits = [(each.boxes_fit(), each.as_stored().boxes_fit()) for each in photos]
@@ -151,10 +155,10 @@ def _oriented(run: Run, splits: list[Data]) -> list[Data]:
     return splits
 
 
-def _read(run: Run, root: Path, file: Path, split: str) -> Data:
+def _read(run: Run, root: Path, file: Path, split: str, images: str | None) -> Data:
     annotations = read_annotations(file)
     names = [entry.file_name for entry in annotations.images]
-    folder = find_images(root, file, names, split, run.options.own[f"{split}-images"])
+    folder = find_images(root, file, names, split, images)
 
     def check(entry: Entry) -> Example:
         path = locate(folder, entry.file_name)

@@ -1,6 +1,6 @@
 """The targets and the four losses of a batch. Each image counts alike, whatever rank has it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -9,6 +9,7 @@ from ..shared.horovod.update import Batch
 from . import boxes
 from .batches import CROWD, PADDING
 from .boxes import BACKGROUND, IGNORED
+from .declaration import DetectorOptions
 from .detector import HEAD_DEVIATIONS, RPN_DEVIATIONS, propose
 from .network import Network
 
@@ -42,7 +43,7 @@ class Samples(NamedTuple):
 
 
 def batch_losses(
-    network: Network, batch: Batch, own: Mapping[str, Any], total: Callable[[Any], Any]
+    network: Network, batch: Batch, options: DetectorOptions, total: Callable[[Any], Any]
 ) -> dict[str, Any]:
     """Summed over the images. `total` sums a tensor over the ranks."""
     levels = network.pyramid(batch["images"], batch["sizes"])
@@ -55,23 +56,16 @@ def batch_losses(
         in_image = tf.reduce_all(anchors[:, :2] + anchors[:, 2:] < 2 * size, 1)
         by_anchor.append(sample(_RPN, row, anchors, in_image, *annotated, _RPN_SAMPLES, seeds[0]))
         # With the objects themselves, the head has something to learn from the first step on.
-        proposals = propose(everywhere[row], anchors, size, own["proposals"])
+        proposals = propose(everywhere[row], anchors, size, options.proposals)
         rois = tf.concat([proposals, annotated[0][annotated[1] > PADDING]], 0)
-        by_roi.append(sample(_HEAD, row, rois, True, *annotated, own["rois-per-image"], seeds[1]))
-    first, second = (
-        Samples(*(tf.concat(parts, 0) for parts in zip(*each, strict=True)))
-        for each in (by_anchor, by_roi)
-    )
-    first, second = (
-        each._replace(weights=each.weights * tf.gather(batch["present"], each.images))
-        for each in (first, second)
-    )
+        by_roi.append(sample(_HEAD, row, rois, True, *annotated, options.rois_per_image, seeds[1]))
+    first, second = _joined(by_anchor, batch["present"]), _joined(by_roi, batch["present"])
     outputs = network.rpn_at(levels, first.images, first.indices)
     is_object = tf.cast(first.classes > 0, tf.float32)
     objectness = tf.nn.sigmoid_cross_entropy_with_logits(is_object, outputs[:, 0])
     logits, deltas = network.box_head(levels, second.boxes, second.images, total)
     count = network.architecture.classes
-    wanted = tf.one_hot(second.classes, count) * (1 - own["ls"]) + own["ls"] / count
+    wanted = tf.one_hot(second.classes, count) * (1 - options.ls) + options.ls / count
     errors = -tf.reduce_sum(wanted * tf.nn.log_softmax(logits), 1)
     return {
         "rpn_class_loss": tf.reduce_sum(first.weights * objectness),
@@ -122,6 +116,12 @@ def sample(
         deltas=tf.pad(deltas, [[0, tf.size(negative)], [0, 0]]),
         weights=tf.fill([count], 1 / tf.cast(count, tf.float32)),
     )
+
+
+def _joined(by_image: list[Samples], present: Any) -> Samples:
+    """Those of a row that only fills the batch get no weight."""
+    samples = Samples(*(tf.concat(column, 0) for column in zip(*by_image, strict=True)))
+    return samples._replace(weights=samples.weights * tf.gather(present, samples.images))
 
 
 def _box_loss(stage: _Stage, samples: Samples, deltas: Any) -> Any:

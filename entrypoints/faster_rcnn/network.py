@@ -24,12 +24,9 @@ class Network:
 
     def stages(self, images: Any, sizes: Any) -> list[Any]:
         """`sizes` has each image's width and height. Beyond them is padding."""
-        across, down = (
-            tf.sequence_mask(
-                tf.cast(sizes[:, side], tf.int32), tf.shape(images)[2 - side], tf.float32
-            )
-            for side in (0, 1)
-        )
+        widths, heights = tf.unstack(tf.cast(sizes, tf.int32), 2, axis=1)
+        across = tf.sequence_mask(widths, tf.shape(images)[2], tf.float32)
+        down = tf.sequence_mask(heights, tf.shape(images)[1], tf.float32)
         pixels = tf.cast(images, tf.float32) - self.variables["pixels/mean"]
         pixels *= self.variables["pixels/scale"] * across[:, None, :, None] * down[:, :, None, None]
         backbone = self.architecture.backbone
@@ -96,9 +93,8 @@ class Network:
             patches.append(found * tf.cast(is_inside, self.dtype)[..., None])
             first += height * width
         order = tf.math.invert_permutation(tf.cast(tf.concat(groups, 0), tf.int32))
-        kernel = tf.reshape(
-            self._weight("rpn/hidden/kernel"), [-1, self.architecture.pyramid_width]
-        )
+        depth = self.architecture.pyramid_width
+        kernel = tf.reshape(self._weight("rpn/hidden/kernel"), [-1, depth])
         flat = tf.reshape(tf.gather(tf.concat(patches, 0), order), [-1, kernel.shape[0]])
         hidden = tf.nn.relu(flat @ kernel + self._weight("rpn/hidden/bias"))
         outputs = tf.cast(self._layer("rpn/output", hidden), tf.float32)
@@ -116,9 +112,8 @@ class Network:
         x = self._batch_norm("head/input", x, total)
         for name in ("head/0", "head/1"):
             x = tf.nn.relu(self._batch_norm(name, self._layer(name, x), total))
-        logits, deltas = (
-            tf.cast(self._layer(f"head/{n}", x), tf.float32) for n in ("classes", "boxes")
-        )
+        logits = tf.cast(self._layer("head/classes", x), tf.float32)
+        deltas = tf.cast(self._layer("head/boxes", x), tf.float32)
         return logits, tf.reshape(deltas, [-1, self.architecture.classes, 4])
 
     def _weight(self, name: str) -> Any:
@@ -134,9 +129,8 @@ class Network:
         return tf.nn.bias_add(x, self._weight(f"{name}/bias"))
 
     def _normed(self, each: Convolution, x: Any) -> Any:
-        kernel, scale, shift = (
-            self.variables[f"{each.name}/{n}"] for n in ("kernel", "scale", "shift")
-        )
+        kernel = self.variables[f"{each.name}/kernel"]
+        scale, shift = self.variables[f"{each.name}/scale"], self.variables[f"{each.name}/shift"]
         is_frozen = self.architecture.backbone.is_pretrained
         # A frozen norm is cheaper to apply to the kernel than to its output.
         kernel = tf.cast(kernel * scale if is_frozen else kernel, self.dtype)
@@ -164,9 +158,8 @@ class Network:
                 change = tf.where(tf.math.is_finite(value), value - running, 0.0)
                 running.assign_add((1 - _NORM_MOMENTUM) * change)
             mean, variance = now
-        return tf.cast(
-            tf.nn.batch_normalization(x, mean, variance, shift, scale, _EPSILON), self.dtype
-        )
+        x = tf.nn.batch_normalization(x, mean, variance, shift, scale, _EPSILON)
+        return tf.cast(x, self.dtype)
 
 
 def _group_norm(x: Any, scale: Any, shift: Any) -> Any:

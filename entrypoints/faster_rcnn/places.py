@@ -11,6 +11,7 @@ from trainshed.contract.errors import JobError
 from ..shared.channels import MAX_DEPTH, Search, list_names, only_one, unpack, walk
 from ..shared.run import Run
 from ..shared.splits import SPLIT_WORDS, names_split
+from .declaration import DetectorOptions
 
 KERAS_SUFFIXES = (".h5", ".hdf5")
 _JSON = re.compile(r"\.json(\.gz)?$", re.IGNORECASE)
@@ -46,12 +47,11 @@ def find_annotations(run: Run) -> tuple[Path, Path, Path | None]:
     def named(split: str) -> list[Path]:
         return [file for file in found if _split_of(file.relative_to(root)) == split]
 
-    def choose(split: str, candidates: list[Path]) -> Path | None:
+    def choose(split: str, name: str | None, candidates: list[Path]) -> Path | None:
         option = f"{split}_annotations"
-        if name := run.options.own[f"{split}-annotations"]:
-            candidates = [
-                file for file in files if file.parts[-len(Path(name).parts) :] == Path(name).parts
-            ]
+        if name:
+            parts = Path(name).parts
+            candidates = [file for file in files if file.parts[-len(parts) :] == parts]
             if not candidates:
                 there = list_names(found, root) or "no JSON file"
                 raise JobError(
@@ -63,14 +63,17 @@ def find_annotations(run: Run) -> tuple[Path, Path, Path | None]:
             )
         return candidates[0] if candidates else None
 
-    train = choose("train", named("train") or named(""))
+    options = run.options.read(DetectorOptions)
+    train = choose("train", options.train_annotations, named("train") or named(""))
     if not train:
         state = f"has only {list_names(found or files, root)}" if files else "is empty"
         raise JobError(
             f"Channel 'coco' ({run.channels['coco']}) {state}.\nExpected COCO annotations to train "
             "on, such as annotations/instances_train2017.json."
         )
-    validation = choose("validation", named("validation") or named("test"))
+    validation = choose(
+        "validation", options.validation_annotations, named("validation") or named("test")
+    )
     if unused := [file for file in found if file not in (train, validation)]:
         run.say(f"Not read: {list_names(unused, root)}.")
     return root, train, validation
@@ -132,7 +135,7 @@ def locate(folder: Path, name: str) -> Path | None:
     """Exported files often keep the folders of the computer that they were made on."""
     path = Path(name.replace("\\", "/"))
     stays_inside = not path.is_absolute() and ".." not in path.parts
-    places = [folder / path] * stays_inside + [folder / path.name]
+    places = [folder / path, folder / path.name] if stays_inside else [folder / path.name]
     return next((place for place in places if os.path.isfile(place)), None)
 
 

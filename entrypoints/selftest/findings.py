@@ -31,8 +31,9 @@ def slow_hosts(ranks: Sequence[Measured], ratio: float) -> dict[str, str]:
 
 
 def _shares(figures: Mapping[str, tuple[str, float]]) -> list[tuple[float, str, str]]:
-    return [
-        (figure / statistics.median(others), host, what)
-        for what, (host, figure) in figures.items()
-        if (others := [value for name, (_, value) in figures.items() if name != what])
-    ]
+    shares = []
+    for what, (host, figure) in figures.items():
+        others = [value for name, (_, value) in figures.items() if name != what]
+        if others:
+            shares.append((figure / statistics.median(others), host, what))
+    return shares

@@ -1,9 +1,9 @@
-"""Options that several models declare alike. This imports no framework."""
+"""Options and metrics that several models declare alike. This imports no framework."""
 
 from dataclasses import dataclass
 
 from trainshed.contract.values import duration, one_of
-from trainshed.dispatch.declaration import Option, option, options_of
+from trainshed.dispatch.declaration import option, options_of
 
 
 @dataclass(frozen=True)
@@ -14,9 +14,15 @@ class CheckpointOptions:
 
 
 (CHECKPOINT_MINUTES,) = options_of(CheckpointOptions)
-PRECISION = Option(
-    "precision",
-    one_of("fp32", "bf16", "fp16"),
-    None,
-    "By default `bf16` on a GPU that has it, `fp16` on another, and `fp32` on a CPU.",
-)
+
+
+@dataclass(frozen=True)
+class HorovodOptions(CheckpointOptions):
+    precision: str | None = option(
+        one_of("fp32", "bf16", "fp16"),
+        None,
+        "By default `bf16` on a GPU that has it, `fp16` on another, and `fp32` on a CPU.",
+    )
+
+
+HOROVOD_METRICS = ("grad_norm", "learning_rate", "samples_per_second", "input_wait_percent")

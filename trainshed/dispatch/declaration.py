@@ -83,10 +83,13 @@ class Options(NamedTuple):
             raise bad_value(self.spelling[name], text, str(expected)) from None
 
     def unknown(self, name: str, framework_names: Iterable[str] = ()) -> JobError:
-        key = self.spelling[name]
         nearest = suggest(name, [*self.own, *framework_names])
-        problem = f"Hyperparameter {key!r} is not an option of the {self.model} model.{nearest}"
-        return JobError(problem, hyperparameter=key)
+        return self.refusal(name, f" is not an option of the {self.model} model.{nearest}")
+
+    def refusal(self, name: str, problem: str) -> JobError:
+        """`problem` follows the name, as the user wrote it."""
+        key = self.spelling.get(name, name)
+        return JobError(f"Hyperparameter {key!r}{problem}", hyperparameter=key)
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""The training loop of the models that run on TensorFlow and Horovod."""
+"""What the models on TensorFlow and Horovod have in common."""

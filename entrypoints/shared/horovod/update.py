@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from ..run import Run
+from ..training.trainable import Votes
 from .optimizers import Optimizer
 from .ranks import Ranks
 
@@ -16,15 +18,10 @@ _FIRST_LOSS_SCALE = 2.0**15
 _STEPS_TO_DOUBLE_SCALE = 2000
 
 
-class Outcome(NamedTuple):
-    values: dict[str, float]
-    """What the model reports, and "grad_norm"."""
-    votes: list[bool]
-
-
 class Update:
     def __init__(
         self,
+        run: Run,
         ranks: Ranks,
         optimizer: Optimizer,
         measure: Callable[[Batch], Mapping[str, Any]],
@@ -36,7 +33,7 @@ class Update:
 
         `signature` has the tensors' specifications, where batches vary in shape.
         """
-        self._ranks, self._optimizer, self._measure = ranks, optimizer, measure
+        self._run, self.optimizer, self._measure = run, optimizer, measure
         self._variables = optimizer.variables
         self._most = max_grad_norm or math.inf
         self._names: list[str] = []
@@ -50,25 +47,33 @@ class Update:
             autograph=False,
         )
         self._apply = tf.function(self._clip_and_apply, jit_compile=use_xla, autograph=False)
-        self._finish = tf.function(self._reduce_and_apply, autograph=False)
+        self._sum = tf.function(ranks.sum, autograph=False)
 
     @property
     def traces(self) -> int:
         """How often the gradients' graph has been built. Each time stalls every rank."""
         return int(self._gradients.experimental_get_tracing_count())
 
-    def __call__(self, batches: Sequence[Batch], rate: float, step: int, *votes: bool) -> Outcome:
+    def __call__(
+        self, batches: Sequence[Batch], rate: float, step: int, votes: Votes
+    ) -> tuple[dict[str, float], Votes]:
+        """Returns what the model reports and "grad_norm", and the tally of the votes."""
         settings = np.array([rate, step, self.loss_scale, *votes], np.float32)
         flat = self._gradients(batches[0], settings)
         for batch in batches[1:]:
             flat += self._gradients(batch, settings)
-        norm, *rest = self._finish(flat, settings).numpy().tolist()
+        if self._run.world_size > 1:
+            flat[-1].numpy()  # A GPU may still be computing, which is not to count as waiting.
+            with self._run.clock.spending("waiting"):
+                flat = self._sum(flat)
+                flat[-1].numpy()
+        norm, *figures, to_stop, to_save = self._apply(flat, settings).numpy().tolist()
         if self._is_scaled and not math.isfinite(norm) and self.loss_scale > 1:
             self.loss_scale, norm = self.loss_scale / 2, 0.0  # That step was skipped.
         elif self._is_scaled and step % _STEPS_TO_DOUBLE_SCALE == 0:
             self.loss_scale *= 2
-        values = dict(zip(self._names, rest, strict=False)) | {"grad_norm": norm}
-        return Outcome(values, [count > 0 for count in rest[len(self._names) :]])
+        values = dict(zip(self._names, figures, strict=True)) | {"grad_norm": norm}
+        return values, Votes(stop=to_stop > 0, save=to_save > 0)
 
     def _flat_gradients(self, batch: Batch, settings: Any) -> Any:
         """All of them in one vector, and then the batch's figures and the rank's votes."""
@@ -83,9 +88,6 @@ class Update:
         parts = (*gradients, *values.values(), settings[3:])
         return tf.concat([tf.reshape(each, [-1]) for each in parts], 0)
 
-    def _reduce_and_apply(self, flat: Any, settings: Any) -> Any:
-        return self._apply(self._ranks.sum(flat), settings)
-
     def _clip_and_apply(self, total: Any, settings: Any) -> Any:
         """Returns the gradient's norm, and what followed the gradients."""
         rate, step, loss_scale = tf.unstack(settings[:3])
@@ -94,15 +96,13 @@ class Update:
         norm = tf.norm(flat) / loss_scale
 
         def apply() -> Any:
-            parts = tf.split(
-                flat * (tf.minimum(1.0, self._most / (norm + 1e-6)) / loss_scale), sizes
-            )
+            clipping = tf.minimum(1.0, self._most / (norm + 1e-6))
+            parts = tf.split(flat * (clipping / loss_scale), sizes)
             pairs = zip(self._variables.items(), parts, strict=True)
             gradients = {name: tf.reshape(part, each.shape) for (name, each), part in pairs}
-            self._optimizer.apply(gradients, rate, step)
+            self.optimizer.apply(gradients, rate, step)
             return norm
 
-        norm_after = (
-            tf.cond(tf.math.is_finite(norm), apply, lambda: norm) if self._is_scaled else apply()
-        )
-        return tf.concat([[norm_after], rest], 0)
+        if self._is_scaled:
+            return tf.concat([[tf.cond(tf.math.is_finite(norm), apply, lambda: norm)], rest], 0)
+        return tf.concat([[apply()], rest], 0)

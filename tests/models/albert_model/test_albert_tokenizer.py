@@ -125,6 +125,7 @@ def inherited_by(root, start, own="new", on_mismatch="refuse"):
         checkpoint_folder=root / own,
         channels={"training": root},
         on_mismatch=on_mismatch,
+        is_main=True,
     )
     return find_inherited(run, find_start(run))
 

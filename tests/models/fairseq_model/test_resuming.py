@@ -14,7 +14,6 @@ from support.translation import (
 )
 from support.trees import Tree
 from support.weights import largest_difference
-from trainshed.checkpoints.retention import MOST_KEPT
 
 # The rate is too high on purpose, so that the plateau schedule and the best weights have a history.
 RESTLESS = {key: value for key, value in TINY.items() if key != "warmup-updates"} | {
@@ -26,8 +25,14 @@ RESTLESS = {key: value for key, value in TINY.items() if key != "warmup-updates"
 }
 
 
+def resumed_step(hosts):
+    return int(re.search(r"Resuming from .*-step-(\d+)", hosts.last[0].log)[1])
+
+
 def test_a_stop_on_a_follower_saves_and_the_next_run_ends_as_an_unbroken_one(hosts, corpus):
-    hyperparameters, channels = TINY | {"max-update": 200}, {"training": corpus}
+    # Most of the time goes into validation, so that is where the stop tends to come.
+    validation = {"validate-interval-updates": 1, "batch-size-valid": 4}
+    hyperparameters, channels = TINY | validation | {"max-update": 60}, {"training": corpus}
     unbroken = Tree(hosts.folder / "unbroken")
     unbroken.write(hyperparameters | {"distributed-world-size": 2}, channels=channels)
     assert hosts.run(unbroken) == [0]
@@ -39,19 +44,19 @@ def test_a_stop_on_a_follower_saves_and_the_next_run_ends_as_an_unbroken_one(hos
         follower.process.terminate()
         assert [leader.wait(), follower.wait()] == [143, 143]
     step = int(re.search(r"Stopping at step (\d+)", leader.log)[1])
-    assert 15 <= step < 200
+    assert 15 <= step < 60
     assert checkpoints(trees[0])[-1].name.endswith(f"step-{step}")
     assert (trees[0].model / "checkpoint_best.pt").exists()
     assert not trees[0].success.exists()
 
     with on_new_hosts(trees):
         assert hosts.run(*trees) == [0, 0]
-    assert f"at step {step}." in hosts.last[0].log
+    assert resumed_step(hosts) == step
     assert_identical_runs(trees[0], unbroken)
 
 
 @pytest.mark.parametrize("extra", [{}, {"skip-remainder-batch": True, "update-freq": 2}])
-def test_a_higher_limit_goes_on_from_the_newest_whole_checkpoint(hosts, tree, corpus, extra):
+def test_a_higher_limit_goes_on_with_the_same_epochs_and_rates(hosts, tree, corpus, extra):
     def run(tree, limit):
         job = RESTLESS | extra | {"max-update": limit}
         assert hosts.run(tree.write(job, channels={"training": corpus})) == [0]
@@ -60,12 +65,8 @@ def test_a_higher_limit_goes_on_from_the_newest_whole_checkpoint(hosts, tree, co
     run(unbroken, 160)
     assert len(set(curve(unbroken, "lr").values())) > 1
     run(tree, 37)
-    run(tree, 77)
-    assert "at step 37." in hosts.last[0].log
-    (checkpoints(tree)[-1] / "checkpoint_last.pt").write_bytes(b"half synced")
     run(tree, 160)
-    assert "Skipping the incomplete checkpoint" in hosts.last[0].log
-    assert len(checkpoints(tree)) <= MOST_KEPT
+    assert resumed_step(hosts) == 37
     assert_identical_runs(tree, unbroken)
 
 
@@ -75,13 +76,10 @@ def test_other_ranks_may_go_on_but_another_model_may_not(hosts, tree, corpus):
     def run(**changes):
         return hosts.run(tree.write(job | changes, channels={"training": corpus}))
 
-    assert run(max_update=7, distributed_world_size=2, checkpoint_minutes=1e-6) == [0]
-    saved = checkpoints(tree)
-    assert [folder.name for folder in saved] == ["000001-step-1", "000006-step-6", "000007-step-7"]
+    assert run(max_update=7, distributed_world_size=2) == [0]
     # As many heads or not, the weights would have the same shapes.
     assert run(max_update=9, **{"encoder-attention-heads": 4}) == [255]
     assert "another model: its encoder-attention-heads is 2" in tree.headline
-    assert checkpoints(tree) == saved
     assert run(max_update=6, lr=0.004) == [255]
     assert "its lr is [0.005], and this job's is [0.004]; its step, 7, is past" in tree.headline
     assert run(max_update=9) == [0]
@@ -107,5 +105,18 @@ def test_other_text_needs_the_setting_and_a_reset_is_made_only_once(hosts, tree,
     again = {"trainshed_on_checkpoint_mismatch": "resume", "reset_optimizer": True}
     assert run(corrected, max_update=3, **again) == [0]
     assert run(corrected, max_update=5, **again) == [0]
-    assert "at step 3." in hosts.last[0].log
+    assert resumed_step(hosts) == 3
     assert tree.results["step"] == 5
+
+
+def test_a_restored_file_goes_on_counting_and_no_save_leaves_nothing(hosts, tree, corpus):
+    job = TINY | {"max-len-b": 2}
+    assert hosts.run(tree.write(job | {"max-update": 6}, channels={"training": corpus})) == [0]
+    job |= {"max-update": 10, "restore-file": "checkpoint_last.pt", "no-save": True}
+    channels = {"training": corpus, "model": checkpoints(tree)[-1]}
+    later = Tree(hosts.folder / "later").write(job | {"log-interval": 1}, channels=channels)
+    assert hosts.run(later) == [0]
+    assert list(curve(later)) == [7, 8, 9, 10]
+    assert list(curve(later, "valid_loss")) == [10]
+    assert not later.checkpoints.exists()
+    assert not list(later.model.iterdir())

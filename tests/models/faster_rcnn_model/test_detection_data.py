@@ -13,7 +13,7 @@ from PIL import Image, ImageOps
 
 from trainshed.contract.errors import JobError
 from trainshed_models.faster_rcnn.data import open_data
-from trainshed_models.faster_rcnn.declaration import MODEL
+from trainshed_models.faster_rcnn.declaration import MODEL, DetectorOptions
 from trainshed_models.faster_rcnn.images import read_image
 from trainshed_models.faster_rcnn.schedule import learning_rate
 
@@ -306,9 +306,8 @@ def test_boxes_or_the_option_choose_the_stored_pixels_for_both_splits(
      ("cosine", 11, 1), ("cosine", 611, 0.5), ("cosine", 1211, 1)],
 )  # fmt: skip
 def test_the_schedule_counts_from_the_end_of_warm_up(schedule, step, share):
-    sent = {"schedule": schedule, "warmup_steps": "10", "warmup_init_lr_scale": "4"}
-    own = MODEL.parse_options(sent.items()).own
-    assert learning_rate(own, step, 16, 100) == pytest.approx(2 * 0.015 * share)
+    options = DetectorOptions(schedule=schedule, warmup_steps=10, warmup_init_lr_scale=4)
+    assert learning_rate(options, step, 16, 100) == pytest.approx(2 * 0.015 * share)
 
 
 def test_its_own_option_gives_the_processes(tree):

@@ -16,7 +16,7 @@ import transformers
 
 from trainshed_models.albert.config import read_config
 from trainshed_models.albert.network import Albert, initial_weights
-from trainshed_models.albert.pretraining import Pretraining
+from trainshed_models.albert.pretraining import write_model
 from trainshed_models.albert.starting_point import MODEL_FILE, with_stored
 
 folder = Path(sys.argv[1])
@@ -26,7 +26,7 @@ weights = with_stored(
 )
 network = Albert(config, weights, tf.float32)
 with tempfile.TemporaryDirectory() as exported:
-    Pretraining.export(SimpleNamespace(_network=network, _vocabulary=None), Path(exported))
+    write_model(network, None, Path(exported))
     again = safetensors.numpy.load_file(Path(exported, MODEL_FILE))
     assert all((again[name] == weights[name]).all() for name in weights)
     ours_in_torch, report = transformers.AlbertForPreTraining.from_pretrained(
