@@ -1,5 +1,6 @@
 import os
 import signal
+import tempfile
 import textwrap
 
 import hypothesis
@@ -16,6 +17,9 @@ from support.trees import Tree  # noqa: E402
 for name in [name for name in os.environ if name.startswith("AWS_")]:
     del os.environ[name]
 os.environ.update(OFFLINE)
+# The tests' runs stay out of the developer's own history. The folder goes when Python ends.
+STATE = tempfile.TemporaryDirectory(prefix="trainshed-state-")
+os.environ["XDG_STATE_HOME"] = STATE.name
 # Tests run side by side, and threads that spin while they wait would starve each other.
 os.environ["OMP_NUM_THREADS"] = "1"
 # A shell's background jobs ignore Ctrl-C, and the commands under test would inherit that.
