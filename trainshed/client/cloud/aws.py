@@ -52,6 +52,10 @@ class Busy(JobError):
     """AWS asks for fewer calls, or has a fault of its own."""
 
 
+class OverQuota(JobError):
+    """The account may not have so many instances at once."""
+
+
 class Unreachable(JobError):
     """No answer came, so the call may or may not have had its effect."""
 
@@ -114,7 +118,7 @@ def _explain_refusal(error: Any, action: str, permission: str) -> JobError:
         return Denied(f"You may not {action}: {message}. {remedy}, or set another AWS_PROFILE.")
     if code == "ResourceLimitExceeded":
         remedy = "Raise it under Service Quotas in the AWS console, or use fewer or other instances"
-        return JobError(f"A quota is exceeded: {message}. {remedy}.")
+        return OverQuota(f"A quota is exceeded: {message}. {remedy}.")
     if code in _THROTTLED or http_status >= 500:
         return Busy(f"AWS is too busy to {action}: {message}. Try again later.")
     if code == "InvalidParameterException":

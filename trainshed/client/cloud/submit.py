@@ -4,6 +4,7 @@ import tempfile
 from pathlib import Path
 
 from ...contract.errors import JobError
+from ..history import remember
 from ..jobfile.job_file import JobFile
 from ..source.code import gathered_code, pack
 from ..source.files import Files, amount, channel_files, total_bytes
@@ -110,6 +111,7 @@ def _create(request: Request, file: JobFile, aws: Aws) -> SageMakerJob:
         # The name is new, so if it is in use, boto3 has repeated a call that had succeeded.
         if isinstance(error, Unreachable | Busy) or "ResourceInUse" in str(error):
             say(doubt)
-        raise JobError(file.secrets.text(str(error))) from None  # AWS quotes what it refuses.
+        raise type(error)(file.secrets.text(str(error))) from None  # AWS quotes what it refuses.
+    remember(job.name, aws.region)
     say(f"Submitted {job.name}")
     return job

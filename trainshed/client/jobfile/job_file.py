@@ -45,6 +45,8 @@ class JobFile:
     sagemaker: SageMakerOptions
     places: Places
     is_request: bool
+    spec: JobSpec
+    """As it was written, with the overrides."""
 
     def __repr__(self) -> str:
         """Without the values, since some may be secrets."""
@@ -127,6 +129,7 @@ def _read(job: Path | Mapping[str, Any], overrides: Sequence[Override]) -> JobFi
         sagemaker=spec.sagemaker,
         places=places,
         is_request=from_request,
+        spec=spec,
     )
     if from_request:
         _refuse_masked(file)
