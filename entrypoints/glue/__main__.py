@@ -6,10 +6,11 @@ from ..shared.imports import importing_framework
 from ..shared.run import Run, run_model
 from .data import open_data
 from .declaration import MODEL
+from .options import GlueOptions
 
 
 def main(run: Run) -> None:
-    args = read_arguments(run)
+    args = read_arguments(run, GlueOptions)
     check_model(run, args)
     data = None if run.sharded_channels else open_data(run, args)
     with importing_framework():

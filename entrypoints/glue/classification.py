@@ -8,18 +8,18 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..shared.hugging_face.arguments import Arguments
 from ..shared.hugging_face.pretrained import Pretrained
 from ..shared.hugging_face.replica import Replica
-from ..shared.hugging_face.task import Batch, identity_of
+from ..shared.hugging_face.task import Batch, Task, identity_of
 from .files import MISMATCHED
 from .labels import Labels
+from .options import GlueOptions
 from .scores import score
 from .tasks import TASKS
 from .tokens import Tokens
 
 
-def metric_names(args: Arguments, labels: Labels) -> tuple[str, ...]:
+def metric_names(args: GlueOptions, labels: Labels) -> tuple[str, ...]:
     if args.task_name:
         return TASKS[args.task_name].metrics
     if not labels.names:
@@ -29,10 +29,10 @@ def metric_names(args: Arguments, labels: Labels) -> tuple[str, ...]:
     return ("accuracy", "f1" if len(labels.names) == 2 else "macro_f1")
 
 
-class Classification:
+class Classification(Task):
     def __init__(
         self,
-        args: Arguments,
+        args: GlueOptions,
         pretrained: Pretrained,
         model: Any,
         labels: Labels,
@@ -87,8 +87,8 @@ class Classification:
         shown = map(self._shown, self._decide(self._logits(replica, self._splits[split])))
         return "index\tprediction\n" + "".join(f"{i}\t{text}\n" for i, text in enumerate(shown))
 
-    def export(self, weights: Mapping[str, "torch.Tensor"], folder: Path) -> None:
-        self._pretrained.save(self._model_class, weights, folder)
+    def export(self, replica: Replica, folder: Path) -> None:
+        self._pretrained.save(self._model_class, replica, folder)
 
     def _logits(self, replica: Replica, tokens: Tokens) -> "np.ndarray":
         def work(examples: "np.ndarray") -> list["np.ndarray"]:

@@ -2,29 +2,25 @@
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from trainshed.contract.errors import JobError
 
-from ..shared.hugging_face.arguments import Arguments
 from ..shared.run import Run
 from .examples import Columns, Example
 from .files import MISMATCHED, Files, fetch_files, find_files
 from .held_out import HeldOut, choose
 from .labels import Labels, labels_of
+from .options import GlueOptions
 from .tasks import TASKS
 
 _PHASES = {"train": "do_train", "validation": "do_eval", "test": "do_predict"}
-_LIMITS = {
-    "train": "max_train_samples",
-    "validation": "max_eval_samples",
-    "test": "max_predict_samples",
-}
 
 
 @dataclass
 class Data:
-    args: Arguments
+    args: GlueOptions
+    """With the phases settled."""
     files: Files
     """Of the splits that are used."""
     columns: Columns
@@ -42,7 +38,12 @@ class Data:
         examples = self.columns.read(self.files[split], with_labels=kind != "test")
         if (held_out := self.held_out) and kind != "test":
             examples = (each for each in examples if (each in held_out) == (kind == "validation"))
-        return itertools.islice(examples, getattr(self.args, _LIMITS[kind]))
+        limits = {
+            "train": self.args.max_train_samples,
+            "validation": self.args.max_eval_samples,
+            "test": self.args.max_predict_samples,
+        }
+        return itertools.islice(examples, limits[kind])
 
     def labels(self) -> Labels | None:
         """Nothing, if only the model can say."""
@@ -77,37 +78,29 @@ class Data:
             raise JobError(f"{problem}\nAdd a channel named validation, {advice}.")
         run.warn(f"{problem} Nothing is evaluated.")
         # Checkpoints record this, so the next attempt holds nothing out either.
-        args.do_eval, args.validation_split_percentage = False, 0
+        self.args = replace(args, do_eval=False, validation_split_percentage=0)
 
 
-def open_data(run: Run, args: Arguments) -> Data:
+def open_data(run: Run, args: GlueOptions) -> Data:
     files = find_files(run, args) or fetch_files(run, args)
     for split in ("validation", "test"):
         if split not in files and split + MISMATCHED in files:
             files[split] = files.pop(split + MISMATCHED)
+    must_evaluate = bool(args.do_eval or _is_watched(args) or args.validation_split_percentage)
+    wanted = _wanted_splits(args, files)
     percentage = args.validation_split_percentage
-    is_watched = args.eval_strategy != "no" or args.eval_on_start
-    must_evaluate = bool(args.do_eval or is_watched or percentage)
     if "validation" in files:
         run.say_not_needed(["validation-split-percentage"], "there is validation data")
-        args.validation_split_percentage = None
-    is_automatic = not any(getattr(args, phase) for phase in _PHASES.values())
-    trains = "train" in files and (args.do_train is None if is_automatic else args.do_train)
-    available = {*files, "validation"} if trains and percentage != 0 else {*files}
-    if is_automatic:
-        for split, phase in _PHASES.items():
-            setattr(args, phase, getattr(args, phase) is None and split in available)
-    if args.do_train and (is_watched or (percentage and args.do_eval is None)):
-        args.do_eval = True
-    wanted = [split for split, phase in _PHASES.items() if getattr(args, phase)]
-    if not wanted:
-        raise JobError("There is nothing to do: do_train, do_eval and do_predict are all off.")
-    for split in wanted:
-        if split not in available:
-            raise JobError(
-                f"{_PHASES[split]} needs {split} data, but there is only {', '.join(files)} data. "
-                f"Add a channel named {split}, or a file such as {split}.tsv."
-            )
+        percentage = None
+    elif "train" in wanted and "validation" not in wanted:
+        percentage = 0
+    args = replace(
+        args,
+        do_train="train" in wanted,
+        do_eval="validation" in wanted,
+        do_predict="test" in wanted,
+        validation_split_percentage=percentage,
+    )
     used = {split: own for split, own in files.items() if split.removesuffix(MISMATCHED) in wanted}
     used = dict(sorted(used.items(), key=lambda pair: pair[0] != "train"))
     data = Data(args, used, Columns(args), must_evaluate)
@@ -116,10 +109,36 @@ def open_data(run: Run, args: Arguments) -> Data:
             raise JobError(f"{own[0]} has no rows.")
     if args.do_train and not args.do_eval:
         run.say("Nothing is evaluated, since do_eval is not on.")
-        if "validation" not in files:
-            args.validation_split_percentage = 0
     if not args.task_name:
-        run.say(
-            f"The text is in {' and '.join(repr(names[0]) for names in data.columns.texts or ())}."
-        )
+        columns = " and ".join(repr(names[0]) for names in data.columns.texts or ())
+        run.say(f"The text is in {columns}.")
     return data
+
+
+def _is_watched(args: GlueOptions) -> bool:
+    return args.eval_strategy != "no" or args.eval_on_start
+
+
+def _wanted_splits(args: GlueOptions, files: Files) -> list[str]:
+    """If no phase is on, each runs that has data and is not off."""
+    asked = {"train": args.do_train, "validation": args.do_eval, "test": args.do_predict}
+    if any(asked.values()):
+        is_on = asked
+    else:
+        is_on = {split: flag is None and split in files for split, flag in asked.items()}
+    available, percentage = set(files), args.validation_split_percentage
+    if is_on["train"] and "train" in files and percentage != 0:
+        available.add("validation")
+    is_by_default = percentage or (not any(asked.values()) and "validation" in available)
+    if is_on["train"] and (_is_watched(args) or (args.do_eval is None and is_by_default)):
+        is_on["validation"] = True
+    wanted = [split for split in is_on if is_on[split]]
+    if not wanted:
+        raise JobError("There is nothing to do: do_train, do_eval and do_predict are all off.")
+    for split in wanted:
+        if split not in available:
+            raise JobError(
+                f"{_PHASES[split]} needs {split} data, but there is only {', '.join(files)} data. "
+                f"Add a channel named {split}, or a file such as {split}.tsv."
+            )
+    return wanted

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 from trainshed.contract.errors import JobError, suggest
 from trainshed.contract.values import as_float
 
-from ..shared.hugging_face.arguments import Arguments
 from ..shared.tables import Row, read_rows
+from .options import GlueOptions
 from .tasks import MULTI_LABEL, TASKS
 
 _LABEL_COLUMNS = (
@@ -48,7 +48,7 @@ class Example(NamedTuple):
 class Columns:
     """Which columns hold what. The first table decides, and the others must agree."""
 
-    def __init__(self, args: Arguments) -> None:
+    def __init__(self, args: GlueOptions) -> None:
         self._args = args
         self.texts: Sequence[tuple[str, ...]] | None = None
         """For each text, the names that its column may have."""
@@ -57,6 +57,7 @@ class Columns:
         elif args.task_name:
             self.texts = TASKS[args.task_name].texts
         self._labels = (args.label_column,) if args.label_column else _LABEL_COLUMNS
+        self.keeps_undecided = False
         self.undecided: Counter[Path] = Counter()
         """For each file, how many rows were left out since their annotators did not agree."""
 
@@ -82,6 +83,8 @@ class Columns:
         """MNLI and SNLI mark such rows with -, or on the Hub -1. Elsewhere those are classes."""
         if self._args.task_name == "mnli":
             return label in ("-", "-1")
+        if self.keeps_undecided:
+            return False
         return label == "-" and (column == "gold_label" or "hypothesis" in row.values)
 
     def _headerless(self, cells: list[str]) -> Sequence[str] | None:

@@ -7,11 +7,11 @@ from trainshed.contract.errors import JobError
 
 from ..shared.channels import MAX_DEPTH, Search, list_names, visible_entries, walk
 from ..shared.hub import download
-from ..shared.hugging_face.arguments import Arguments
 from ..shared.hugging_face.sources import hub_access
 from ..shared.run import Run
 from ..shared.splits import SPLIT_WORDS
 from ..shared.tables import SUFFIXES, stem_of, suffix_of
+from .options import GlueOptions
 from .tasks import task_name
 
 SPLITS = tuple(SPLIT_WORDS)
@@ -26,7 +26,7 @@ _NAME = re.compile(
 _TABLES = "CSV, TSV, JSON Lines or Parquet"
 
 
-def find_files(run: Run, args: Arguments) -> Files:
+def find_files(run: Run, args: GlueOptions) -> Files:
     files: Files = {}
     named = {split: name for split in SPLITS if (name := getattr(args, f"{split}_file"))}
     if "training" in run.channels and not named:
@@ -43,7 +43,7 @@ def find_files(run: Run, args: Arguments) -> Files:
     return files
 
 
-def fetch_files(run: Run, args: Arguments) -> Files:
+def fetch_files(run: Run, args: GlueOptions) -> Files:
     folder = args.dataset_config_name or args.task_name
     if not folder and "dataset-name" not in run.options.spelling:
         raise JobError(
@@ -65,7 +65,7 @@ def _split_of(file: Path) -> str | None:
     return _WORDS[match[1]] if match and suffix_of(file) in SUFFIXES else None
 
 
-def _is_this_tasks(args: Arguments, file: Path) -> bool:
+def _is_this_tasks(args: GlueOptions, file: Path) -> bool:
     """The channel may hold all of GLUE, with a folder for each task."""
     try:
         is_another_tasks = bool(args.task_name) and task_name(file.parent.name) != args.task_name
@@ -74,7 +74,7 @@ def _is_this_tasks(args: Arguments, file: Path) -> bool:
     return _split_of(file) is not None and not is_another_tasks
 
 
-def _training_files(run: Run, args: Arguments) -> Files:
+def _training_files(run: Run, args: GlueOptions) -> Files:
     """Where no name gives a split, one table or its numbered parts are the training data."""
 
     def is_unnamed(file: Path) -> bool:

@@ -4,14 +4,10 @@ import hashlib
 import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-
-from trainshed.checkpoints.manifests import Manifest, checkpoints_in
 
 from .examples import Example
 from .labels import Labels
 
-OPTION = "validation-split-percentage"
 USUAL_PERCENTAGE = 10
 USUALLY_AT_MOST = 10_000
 
@@ -48,14 +44,6 @@ def choose(
     count = min(count, len(free))
     chosen = (by_class[int((number + 0.5) * len(free) / count)] for number in range(count))
     return HeldOut(seed, frozenset(chosen))
-
-
-def has_trained_on_all_rows(checkpoint_folder: Path) -> bool:
-    """Whether the newest checkpoint has. No job held rows out when format 1 was written."""
-    for checkpoint in checkpoints_in(checkpoint_folder):
-        if isinstance(manifest := checkpoint.manifest, Manifest):
-            return manifest.choices is None or manifest.choices.get(OPTION) == 0
-    return False
 
 
 def _key(seed: int, texts: Sequence[str]) -> bytes:

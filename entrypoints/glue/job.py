@@ -5,7 +5,7 @@ from pathlib import Path
 
 import transformers
 
-from ..shared.hugging_face.arguments import Arguments, require_metric
+from ..shared.hugging_face.arguments import require_metric
 from ..shared.hugging_face.hardware import Hardware
 from ..shared.hugging_face.phases import run_phases
 from ..shared.hugging_face.pretrained import Pretrained
@@ -18,29 +18,33 @@ from ..shared.torch_ranks import Ranks
 from .classification import Classification, metric_names
 from .data import Data, open_data
 from .files import MISMATCHED
-from .held_out import has_trained_on_all_rows
 from .labels import Labels, labels_of_model
+from .options import GlueOptions
+from .resuming import has_seen_all_rows, keep_classes, newest_manifest
 from .tasks import MULTI_LABEL
 from .tokens import Tokens, write_tokens
 
 
-def train_and_evaluate(run: Run, args: Arguments, data: Data | None) -> None:
+def train_and_evaluate(run: Run, args: GlueOptions, data: Data | None) -> None:
     """There is no `data` yet if a channel is sharded."""
     hardware = Hardware(run, args)
     ranks = Ranks(run, hardware.has_gpu)
     complete_channels(run, ranks)
     data = data or open_data(run, args)
-    pretrained = Pretrained(run, args)
+    pretrained = Pretrained(run, data.args)
     replica_class = _replica_class(args, pretrained)
-    labels = _label_the_model(run, args, data, pretrained)
+    earlier = newest_manifest(run, ranks) if data.args.do_train else None
+    if earlier:
+        keep_classes(data, earlier)
+    labels = _label_the_model(run, data.args, data, pretrained)
     if data.lacks_validation:
-        may_resume = run.is_main and run.on_mismatch != "start_over"
-        has_seen_all = may_resume and has_trained_on_all_rows(run.checkpoint_folder)
-        data.hold_out(run, labels, ranks.from_main(has_seen_all))
-    several = ("combined_score",) if args.task_name and len(metric_names(args, labels)) > 1 else ()
-    require_metric(args, (*metric_names(args, labels), *several))
-    args.max_seq_length = pretrained.longest_input(args.max_seq_length)
-    splits = {split: _tokenise(run, ranks, data, split, labels, pretrained) for split in data.files}
+        data.hold_out(run, labels, has_seen_all=bool(earlier and has_seen_all_rows(earlier)))
+    names = metric_names(args, labels)
+    require_metric(args, (*names, "combined_score") if args.task_name and len(names) > 1 else names)
+    args = _fit_to_model(data.args, pretrained)
+    splits = {
+        split: _tokenise(run, ranks, args, data, split, labels, pretrained) for split in data.files
+    }
 
     model = pretrained.load(transformers.AutoModelForSequenceClassification)
     task = Classification(args, pretrained, model, labels, splits)
@@ -55,7 +59,7 @@ def train_and_evaluate(run: Run, args: Arguments, data: Data | None) -> None:
     run_phases(task, replica, "text-classification", subject, predict)
 
 
-def _replica_class(args: Arguments, pretrained: Pretrained) -> type[Replica]:
+def _replica_class(args: GlueOptions, pretrained: Pretrained) -> type[Replica]:
     asked = args.mp_parameters
     if asked and asked.partitions > 1:
         from .pipeline import PipelineReplica
@@ -63,13 +67,22 @@ def _replica_class(args: Arguments, pretrained: Pretrained) -> type[Replica]:
 
         check_divisible(pretrained.config, asked.partitions)
         return PipelineReplica
-    if asked:  # One stage takes its microbatches one after the other.
-        args.per_device_train_batch_size //= asked.microbatches
-        args.gradient_accumulation_steps *= asked.microbatches
     return Replica
 
 
-def _label_the_model(run: Run, args: Arguments, data: Data, pretrained: Pretrained) -> Labels:
+def _fit_to_model(args: GlueOptions, pretrained: Pretrained) -> GlueOptions:
+    asked = args.mp_parameters
+    # One stage takes its microbatches one after the other.
+    parts = asked.microbatches if asked and asked.partitions == 1 else 1
+    return dataclasses.replace(
+        args,
+        max_seq_length=pretrained.longest_input(args.max_seq_length),
+        per_device_train_batch_size=args.per_device_train_batch_size // parts,
+        gradient_accumulation_steps=args.gradient_accumulation_steps * parts,
+    )
+
+
+def _label_the_model(run: Run, args: GlueOptions, data: Data, pretrained: Pretrained) -> Labels:
     """A model that already has these classes keeps its own order of them."""
     config, labels = pretrained.config, data.labels()
     known = [config.id2label[number] for number in range(config.num_labels)]
@@ -95,9 +108,15 @@ def _label_the_model(run: Run, args: Arguments, data: Data, pretrained: Pretrain
 
 
 def _tokenise(
-    run: Run, ranks: Ranks, data: Data, split: str, labels: Labels, pretrained: Pretrained
+    run: Run,
+    ranks: Ranks,
+    args: GlueOptions,
+    data: Data,
+    split: str,
+    labels: Labels,
+    pretrained: Pretrained,
 ) -> Tokens:
-    tokenizer, longest = pretrained.tokenizer, data.args.max_seq_length
+    tokenizer, longest = pretrained.tokenizer, args.max_seq_length
 
     def write(folder: Path) -> None:
         write_tokens(data.examples(split), labels, tokenizer, longest, folder)
@@ -108,7 +127,7 @@ def _tokenise(
             )
 
     folder = prepare_split(run, ranks, split, write)
-    tokens = Tokens(folder, labels, tokenizer, longest if data.args.pad_to_max_length else 0)
+    tokens = Tokens(folder, labels, tokenizer, longest if args.pad_to_max_length else 0)
     run.say(
         f"The {split} data has {len(tokens.lengths):,} examples; "
         f"{tokens.cut:,} reach {longest} tokens and may be cut."

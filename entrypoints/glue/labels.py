@@ -11,7 +11,7 @@ from functools import cached_property, lru_cache
 from trainshed.contract.errors import JobError, suggest
 
 from .examples import Example, as_number, plain_label
-from .tasks import MULTI_LABEL
+from .tasks import MULTI_LABEL, SINGLE_LABEL
 
 MAX_CLASSES = 100_000
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
@@ -34,7 +34,7 @@ class Labels:
     def problem_type(self) -> str:
         if self.is_multiple:
             return MULTI_LABEL
-        return "single_label_classification" if self.names else "regression"
+        return SINGLE_LABEL if self.names else "regression"
 
     def value(self, example: Example) -> float:
         """The example's one class, or its number in a regression."""
@@ -114,6 +114,10 @@ def labels_of_model(names: Sequence[str], is_multiple: bool, examples: Iterable[
     # Where the names are numbers themselves, 1 does not stand for the second.
     is_named = any(as_number(name) is None for name in names)
     return Labels(names, names if is_named or as_flags else (), is_multiple, as_flags)
+
+
+def may_be_several(label: str) -> bool:
+    return _members(label) != (label,)
 
 
 def _first_places(examples: Iterable[Example]) -> dict[str, str]:

@@ -5,7 +5,8 @@ from dataclasses import dataclass, fields
 
 from trainshed.contract.errors import JobError, suggest
 from trainshed.contract.values import boolean, one_of, whole_number
-from trainshed.dispatch.declaration import Options
+
+from ..shared.hugging_face.options import Arguments
 
 _PARSERS = {
     "partitions": whole_number(1),
@@ -51,9 +52,8 @@ def parse_parallelism(text: str) -> Parallelism:
     return Parallelism(**values)  # type: ignore[arg-type]
 
 
-def check_parallelism(options: Options, world_size: int) -> None:
-    asked: Parallelism = options.own["mp-parameters"] or Parallelism()
-    batch = options.own["per-device-train-batch-size"]
+def check_parallelism(asked: Parallelism, args: Arguments, world_size: int) -> None:
+    batch = args.per_device_train_batch_size
     if world_size % asked.partitions:
         raise _refusal(
             f"{asked.partitions} partitions do not divide the job's {world_size} "
@@ -69,9 +69,9 @@ def check_parallelism(options: Options, world_size: int) -> None:
             f"ddp is false, but {world_size} processes make "
             f"{world_size // asked.partitions} replicas of {asked.partitions} partitions."
         )
-    for other in ("fsdp", "torch-compile"):
-        if asked.partitions > 1 and options.own[other]:
-            raise _refusal(f"partitions cannot be combined with {other}.")
+    if asked.partitions > 1 and (args.fsdp or args.torch_compile):
+        other = "fsdp" if args.fsdp else "torch-compile"
+        raise _refusal(f"partitions cannot be combined with {other}.")
 
 
 def _refusal(problem: str) -> JobError:

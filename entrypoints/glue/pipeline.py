@@ -12,6 +12,7 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGP
 from ..shared.hugging_face.order import Piece
 from ..shared.hugging_face.replica import Replica
 from ..shared.hugging_face.task import Batch
+from .options import GlueOptions
 from .parallelism import Parallelism
 from .stages import Stage, divide
 
@@ -20,8 +21,10 @@ _WIDTH_STEP = 16
 
 
 class PipelineReplica(Replica):
+    args: GlueOptions
+
     def _place(self) -> None:
-        asked: Parallelism = self.args.mp_parameters
+        self._asked = asked = self.args.mp_parameters or Parallelism()
         self.count = self.run.world_size // asked.partitions
         sizes = {"replicas": self.count, "stages": asked.partitions}
         # The last dimension's ranks are neighbours.
@@ -59,10 +62,10 @@ class PipelineReplica(Replica):
             losses += own
         if self.count > 1:
             gradients = [each.grad for each in self.parameters().values()]
-            for work in [
-                dist.all_reduce(each, group=self._peers, async_op=True) for each in gradients
-            ]:
-                work.wait()
+            sums = [dist.all_reduce(each, group=self._peers, async_op=True) for each in gradients]
+            with self.run.clock.spending("waiting"):
+                for each in sums:
+                    each.wait()
         return {"loss": sum(loss.detach() for loss in losses) / scale}
 
     def gradient_norm(self) -> "torch.Tensor":
@@ -73,9 +76,9 @@ class PipelineReplica(Replica):
     def forward(self, **batch: "torch.Tensor") -> Any:
         self._stage.eval()
         logits = self._pass(self._padded(batch, self.args.per_device_eval_batch_size), seed=0)
-        return (
-            SimpleNamespace(logits=logits[: len(batch["input_ids"])]) if self.has_outputs else None
-        )
+        if not self.has_outputs:
+            return None
+        return SimpleNamespace(logits=logits[: len(batch["input_ids"])])
 
     def require_equal_weights(self) -> None:
         self.ranks.require_equal_weights(self._stage, part=self._number)
@@ -93,7 +96,7 @@ class PipelineReplica(Replica):
         )
 
     def _new_schedule(self, rows: int, width: int, is_training: bool) -> Any:
-        asked, config = self.args.mp_parameters, self.module.config
+        asked, config = self._asked, self.module.config
         microbatches = asked.microbatches if is_training else 1
 
         def like(*shape: int) -> "torch.Tensor":
@@ -129,12 +132,10 @@ class PipelineReplica(Replica):
         padded = {}
         for name, values in batch.items():
             values = torch.cat([values, *[values[:1]] * (rows - present)])
-            filler = (self.module.config.pad_token_id or 0) if name == "input_ids" else 0
-            padded[name] = (
-                torch.nn.functional.pad(values, (0, extra), value=filler)
-                if name != "labels"
-                else values
-            )
+            if name != "labels":
+                filler = (self.module.config.pad_token_id or 0) if name == "input_ids" else 0
+                values = torch.nn.functional.pad(values, (0, extra), value=filler)
+            padded[name] = values
         return padded
 
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+SINGLE_LABEL = "single_label_classification"
 MULTI_LABEL = "multi_label_classification"
 PAIR = (("sentence1",), ("sentence2",))
 

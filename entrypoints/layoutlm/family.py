@@ -2,7 +2,6 @@
 
 import importlib.util
 import json
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +11,12 @@ import transformers
 
 from trainshed.contract.errors import JobError
 
-from ..shared.hugging_face.arguments import Arguments
 from ..shared.hugging_face.pretrained import Pretrained
+from ..shared.hugging_face.replica import Replica
 from ..shared.hugging_face.task import Batch
 from ..shared.run import Run
 from ..shared.text import read_json_object
+from .options import LayoutOptions
 
 V1, V2, V3 = "LayoutLM", "LayoutLMv2", "LayoutLMv3"
 _VERSIONS = {"bert": V1, "layoutlm": V1, "layoutlmv2": V2, "layoutxlm": V2, "layoutlmv3": V3}
@@ -25,7 +25,7 @@ _V3_SCALING = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
 
 
 class Family:
-    def __init__(self, run: Run, args: Arguments, pretrained: Pretrained) -> None:
+    def __init__(self, run: Run, args: LayoutOptions, pretrained: Pretrained) -> None:
         self._run, self._pretrained = run, pretrained
         self.version = _version_of(pretrained.config, args.task_name)
         self.tokenizer = pretrained.tokenizer
@@ -71,9 +71,9 @@ class Family:
         scaled = (pixels / 255 - mean) / deviation
         return {"pixel_values": scaled.permute(0, 3, 1, 2).contiguous()}
 
-    def save(self, model_class: Any, weights: Mapping[str, "torch.Tensor"], folder: Path) -> None:
-        self._pretrained.save(model_class, weights, folder)
-        if self.version == V1:
+    def save(self, model_class: Any, replica: Replica, folder: Path) -> None:
+        self._pretrained.save(model_class, replica, folder)
+        if self.version == V1 or not self._run.is_main:
             return
         is_xlm = "XLM" in type(self.tokenizer).__name__
         processor = {

@@ -8,18 +8,18 @@ from pathlib import Path
 from trainshed.contract.errors import JobError
 
 from ..shared.channels import list_names, walk
-from ..shared.hugging_face.arguments import Arguments
 from ..shared.run import Run
 from ..shared.tables import SUFFIXES, suffix_of
 from .dates import make_dates
 from .folders import Folder, open_channel, responses_in
 from .manifests import Classes, Entry, read_entries
+from .options import LayoutOptions
 from .pairs import Pair, read_pairs, saved_data_set
 
 _MANIFEST_SUFFIXES = (".manifest", ".jsonl", ".ndjson", ".json")
 
 
-def limits(args: Arguments) -> dict[str, int | None]:
+def limits(args: LayoutOptions) -> dict[str, int | None]:
     """The splits that are used, each with its most examples."""
     train = {"train": args.max_train_samples} if args.do_train else {}
     return train | ({"validation": args.max_eval_samples} if args.do_eval else {})
@@ -37,7 +37,7 @@ def blaming(place: str) -> Iterator[None]:
 class Documents:
     """The input of ner and mlm."""
 
-    def __init__(self, run: Run, args: Arguments) -> None:
+    def __init__(self, run: Run, args: LayoutOptions) -> None:
         self._attribute = args.annotation_attr
         self.responses = Folder("textract", open_channel(run, "textract"), args.textract_prefix)
         self.classes = Classes(args.num_labels) if args.task_name == "ner" else None
@@ -57,7 +57,7 @@ class Documents:
             if not count:
                 raise JobError(f"Channel 'textract' ({self.responses.root}) has no JSON files.")
             if split not in self._manifests:
-                also = ", those of the validation data too" * args.do_eval
+                also = ", those of the validation data too" if args.do_eval else ""
                 run.say(f"There is no manifest, so training takes all {count:,} responses{also}.")
 
     def entries(self, split: str) -> Iterator[Entry]:
@@ -70,7 +70,7 @@ class Documents:
 class Texts:
     """The input of seq2seq."""
 
-    def __init__(self, run: Run, args: Arguments) -> None:
+    def __init__(self, run: Run, args: LayoutOptions) -> None:
         self._args = args
         self._files: dict[str, list[Path]] = {}
         for split in limits(args):

@@ -1,6 +1,7 @@
 """The layoutlm job from start to end: its data on disk, its task, training and evaluation."""
 
 import contextlib
+import dataclasses
 import functools
 import os
 import shutil
@@ -9,20 +10,20 @@ from pathlib import Path
 
 from trainshed.contract.errors import JobError
 
-from ..shared.hugging_face.arguments import Arguments, require_metric
+from ..shared.hugging_face.arguments import require_metric
 from ..shared.hugging_face.hardware import Hardware
 from ..shared.hugging_face.phases import run_phases
 from ..shared.hugging_face.pretrained import Pretrained
 from ..shared.hugging_face.replica import Replica
 from ..shared.hugging_face.rows import prepare_split
-from ..shared.metric_names import PROGRESS_METRICS
-from ..shared.metrics import Metrics
+from ..shared.metric_names import PROGRESS_METRICS, format_line
 from ..shared.run import Run
 from ..shared.torch_ranks import Ranks
 from . import normalising, pretraining, tagging
 from .family import V3, Family
 from .folders import Folder, open_channel
 from .inputs import Documents, Texts, limits
+from .options import LayoutOptions
 from .pages import Pages
 from .preprocessing import PageReader, read_in_order, write_pages
 from .windows import GRID, Windows
@@ -37,17 +38,17 @@ Prepare = Callable[[Callable[[str, Path], None]], dict[str, Path]]
 """Has each split written once on every host, and returns their folders."""
 
 
-class _EchoedMetrics(Metrics):
-    """Existing jobs' metric definitions look for Trainer's lines: {'eval_acc': 0.9, ...}."""
+def format_log(values: Mapping[str, float]) -> str:
+    """Our line, and then Trainer's, {'eval_acc': 0.9, ...}, which existing jobs' regexes look for.
 
-    def log(self, step: int, values: Mapping[str, float]) -> None:
-        super().log(step, values)
-        self._run.say(
-            str({n: round(v, 10) for n, v in values.items() if n not in PROGRESS_METRICS})
-        )
+    The data names the classes, so no metric definition could match their own scores in ours.
+    """
+    defined = {name: each for name, each in values.items() if not name.startswith("eval_f1_")}
+    echoed = {n: round(each, 10) for n, each in values.items() if n not in PROGRESS_METRICS}
+    return f"{format_line(defined)}\n{echoed}"
 
 
-def train_and_evaluate(run: Run, args: Arguments, inputs: Documents | Texts) -> None:
+def train_and_evaluate(run: Run, args: LayoutOptions, inputs: Documents | Texts) -> None:
     hardware = Hardware(run, args)
     ranks = Ranks(run, hardware.has_gpu)
     pretrained = Pretrained(run, args)
@@ -65,14 +66,14 @@ def train_and_evaluate(run: Run, args: Arguments, inputs: Documents | Texts) -> 
     )
     replica = Replica(run, args, ranks, hardware, task.model)
     try:
-        run_phases(task, replica, *_CARDS[args.task_name], metrics_class=_EchoedMetrics)
+        run_phases(task, replica, *_CARDS[args.task_name], format_log=format_log)
     finally:  # A stop leaves a model too.
         if args.model_dir and run.is_main:
             shutil.copytree(run.model_folder, args.model_dir, dirs_exist_ok=True)
 
 
 def _page_task(
-    run: Run, args: Arguments, documents: Documents, pretrained: Pretrained, prepare: Prepare
+    run: Run, args: LayoutOptions, documents: Documents, pretrained: Pretrained, prepare: Prepare
 ) -> tagging.Tagging | pretraining.Pretraining:
     family = Family(run, args, pretrained)
     if documents.classes:
@@ -93,7 +94,7 @@ def _page_task(
 
     def write(split: str, folder: Path) -> None:
         began = _cpu_seconds()
-        sizes = (args.dataproc_num_workers, args.dataproc_batch_size)
+        sizes = (args.dataproc_num_workers or 0, args.dataproc_batch_size)
         with contextlib.closing(read_in_order(reader, documents.entries(split), *sizes)) as pages:
             counts = write_pages(pages, limits(args)[split], folder, run.say)
         if not counts["examples"]:
@@ -112,7 +113,7 @@ def _page_task(
 
 
 def _text_task(
-    run: Run, args: Arguments, texts: Texts, pretrained: Pretrained, prepare: Prepare
+    run: Run, args: LayoutOptions, texts: Texts, pretrained: Pretrained, prepare: Prepare
 ) -> normalising.Normalising:
     if not pretrained.config.is_encoder_decoder:
         raise JobError(
@@ -120,7 +121,7 @@ def _text_task(
             f"{pretrained.config.model_type!r}."
         )
     require_metric(args, normalising.SCORE_NAMES)
-    args.max_seq_length = pretrained.longest_input(args.max_seq_length)
+    args = dataclasses.replace(args, max_seq_length=pretrained.longest_input(args.max_seq_length))
 
     def write(split: str, folder: Path) -> None:
         cut = normalising.write_pairs(texts.pairs(split), pretrained.tokenizer, args, folder)

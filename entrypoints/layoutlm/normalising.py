@@ -11,18 +11,18 @@ import torch
 import transformers
 from torch.distributed.fsdp import register_fsdp_forward_method
 
-from ..shared.hugging_face.arguments import Arguments
 from ..shared.hugging_face.pretrained import Pretrained
 from ..shared.hugging_face.replica import Replica
 from ..shared.hugging_face.rows import Rows, RowWriter, pad
-from ..shared.hugging_face.task import IGNORED, Batch, identity_of, mean_token_loss
+from ..shared.hugging_face.task import IGNORED, Batch, Task, identity_of, mean_token_loss
+from .options import LayoutOptions
 from .pairs import Pair
 
 SCORE_NAMES = ("acc",)
 _CHUNK = 2048
 
 
-def write_pairs(pairs: Iterator[Pair], tokenizer: Any, args: Arguments, folder: Path) -> int:
+def write_pairs(pairs: Iterator[Pair], tokenizer: Any, args: LayoutOptions, folder: Path) -> int:
     """Returns how many of them reach a limit of length."""
     cut, limits = 0, (args.max_seq_length, args.max_target_length)
     with contextlib.ExitStack() as stack:
@@ -57,8 +57,10 @@ class PairTokens:
         return text.strip().casefold() == answer.strip().casefold()
 
 
-class Normalising:
-    def __init__(self, args: Arguments, pretrained: Pretrained, splits: Mapping[str, PairTokens]):
+class Normalising(Task):
+    def __init__(
+        self, args: LayoutOptions, pretrained: Pretrained, splits: Mapping[str, PairTokens]
+    ):
         self._args, self._pretrained, self._splits = args, pretrained, splits
         self.model = pretrained.load(transformers.AutoModelForSeq2SeqLM)
         self._model_class = type(self.model)
@@ -92,9 +94,10 @@ class Normalising:
         loss, accuracy = np.mean(replica.infer(pairs.lengths, work), axis=0).tolist()
         return {"loss": loss, "acc": accuracy, "n_examples": len(pairs.lengths)}
 
-    def export(self, weights: Mapping[str, "torch.Tensor"], folder: Path) -> None:
-        self._pretrained.save(self._model_class, weights, folder)
-        self._generation.save_pretrained(folder)
+    def export(self, replica: Replica, folder: Path) -> None:
+        self._pretrained.save(self._model_class, replica, folder)
+        if replica.run.is_main:
+            self._generation.save_pretrained(folder)
 
     def _batch(self, pairs: PairTokens, examples: "np.ndarray") -> Batch:
         args, padding = self._args, self._pretrained.tokenizer.pad_token_id

@@ -8,27 +8,29 @@ import numpy as np
 import torch
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 
-from ..shared.hugging_face.arguments import Arguments
 from ..shared.hugging_face.replica import Replica
-from ..shared.hugging_face.task import Batch, identity_of
+from ..shared.hugging_face.task import Batch, Task, identity_of
 from .corruption import cover_lines, mask_tokens, page_to_show
 from .family import Family
 from .heads import pretraining_classes
+from .options import LayoutOptions
 from .pages import Pages
 
 _ANSWERS = ("ids", "is_word", "is_covered", "is_swapped")
 
 
-def objectives(args: Arguments, family: Family) -> tuple[str, ...]:
+def objectives(args: LayoutOptions, family: Family) -> tuple[str, ...]:
     shares = {"tia": args.tiam_probability, "tim": args.tim_probability}
     return ("mlm", *(name for name, share in shares.items() if share and family.sees_pages))
 
 
-def score_names(args: Arguments, family: Family) -> tuple[str, ...]:
+def score_names(args: LayoutOptions, family: Family) -> tuple[str, ...]:
     return ("acc", *(f"{name}_loss" for name in objectives(args, family)))
 
 
-def spoilt_batch(args: Arguments, family: Family, pages: Pages, examples: Any, seed: int) -> Batch:
+def spoilt_batch(
+    args: LayoutOptions, family: Family, pages: Pages, examples: Any, seed: int
+) -> Batch:
     """What happens to an example depends on it and the seed, and not on the rest of the batch."""
     tokens, thumbnails = pages.tokens(examples), pages.thumbnails(examples)
     answers = {"ids": tokens["id"].astype(np.int64), "is_word": tokens["counts"].copy()}
@@ -42,9 +44,8 @@ def spoilt_batch(args: Arguments, family: Family, pages: Pages, examples: Any, s
         page = pages.page_of_window[example]
         if (shown := page_to_show(page, pages.page_of_window, args.tim_probability, dice)) != page:
             own, thumbnails[row] = thumbnails[row], pages.thumbnail(shown)
-            is_swapped[row] = not np.array_equal(
-                own, thumbnails[row]
-            )  # A page may be listed twice.
+            # A page may be listed twice.
+            is_swapped[row] = not np.array_equal(own, thumbnails[row])
         # Also in a swapped image, or the lack of black bars would give the swap away.
         is_covered[row] = cover_lines(tokens[row], thumbnails[row], args.tiam_probability, dice)
         is_covered[row] |= is_swapped[row]
@@ -81,8 +82,8 @@ def measure(logits: Batch, batch: Batch, wanted: tuple[str, ...], smoothing: flo
     return {"loss": sum(losses.values()), **losses, "acc": accuracy}
 
 
-class Pretraining:
-    def __init__(self, args: Arguments, family: Family, splits: Mapping[str, Pages]) -> None:
+class Pretraining(Task):
+    def __init__(self, args: LayoutOptions, family: Family, splits: Mapping[str, Pages]) -> None:
         self._args, self._family, self._splits = args, family, splits
         self._objectives = objectives(args, family)
         trained_class, self._saved_class = pretraining_classes(family)
@@ -113,8 +114,8 @@ class Pretraining:
         means = {name: sum(row[name] for row in rows) / len(rows) for name in rows[0]}
         return means | {"n_examples": len(rows)}
 
-    def export(self, weights: Mapping[str, "torch.Tensor"], folder: Path) -> None:
-        self._family.save(self._saved_class, weights, folder)
+    def export(self, replica: Replica, folder: Path) -> None:
+        self._family.save(self._saved_class, replica, folder)
 
     def _measure(self, model: Any, batch: Batch) -> Batch:
         logits = model(**{name: each for name, each in batch.items() if name not in _ANSWERS})

@@ -1,12 +1,14 @@
 """Settles the options that depend on the channels and on the machine. It imports no framework."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 
 from trainshed.contract.errors import JobError, bad_value
 
-from ..shared.hugging_face.arguments import Arguments, read_arguments
+from ..shared.hugging_face.arguments import read_arguments
 from ..shared.run import Run
+from .options import LayoutOptions
 
 _SPARE_CORES = 2
 _MOST_LOADERS = 8
@@ -19,17 +21,16 @@ _UNUSED = {
 }
 
 
-def settle_arguments(run: Run) -> Arguments:
-    args = read_arguments(run)
-    _settle_phases(run, args)
+def settle_arguments(run: Run) -> LayoutOptions:
+    args = _settle_phases(run, read_arguments(run, LayoutOptions))
     loaders, readers = worker_counts(run.cpus, int(os.environ["LOCAL_WORLD_SIZE"]))
     if args.dataloader_num_workers is None:
-        args.dataloader_num_workers = loaders
+        args = replace(args, dataloader_num_workers=loaders)
     if args.dataproc_num_workers is None:
-        args.dataproc_num_workers = readers
+        args = replace(args, dataproc_num_workers=readers)
     run.say_not_needed(_UNUSED[args.task_name], f"the task is {args.task_name}")
     if args.model_dir:
-        args.model_dir = _folder_for_copy(run, args.model_dir)
+        args = replace(args, model_dir=_folder_for_copy(run, args.model_dir))
     return args
 
 
@@ -38,7 +39,7 @@ def worker_counts(cpus: int, ranks: int) -> tuple[int, int]:
     return min(_MOST_LOADERS, max(0, cpus // ranks - _SPARE_CORES)), max(1, cpus - _SPARE_CORES)
 
 
-def _settle_phases(run: Run, args: Arguments) -> None:
+def _settle_phases(run: Run, args: LayoutOptions) -> LayoutOptions:
     given, channels = run.options.spelling, run.channels
     if args.task_name != "seq2seq" and "textract" not in channels:
         raise JobError(
@@ -51,13 +52,13 @@ def _settle_phases(run: Run, args: Arguments) -> None:
     if args.do_eval and not can_evaluate:
         raise JobError("do_eval needs a channel 'validation'.")
     if args.do_eval is None:
-        args.do_eval = can_evaluate
+        args = replace(args, do_eval=can_evaluate)
     if not (args.do_train or args.do_eval):
         raise JobError("There is nothing to do: do_train is off, and nothing is to be evaluated.")
     if "eval-strategy" not in given and (args.eval_steps or args.evaluate_during_training):
-        args.eval_strategy = "steps"
+        args = replace(args, eval_strategy="steps")
     if "save-strategy" not in given and "save-steps" in given:
-        args.save_strategy = "steps"
+        args = replace(args, save_strategy="steps")
     if not args.do_eval:
         reason = "do_eval is off" if can_evaluate else "there is no channel 'validation'"
         if args.load_best_model_at_end:
@@ -65,10 +66,11 @@ def _settle_phases(run: Run, args: Arguments) -> None:
                 f"Early stopping and keeping the best model need evaluations, but {reason}."
             )
         run.say_not_needed(("eval-strategy", "eval-steps", "eval-on-start"), reason)
-        args.eval_strategy, args.eval_on_start = "no", False
+        args = replace(args, eval_strategy="no", eval_on_start=False)
+    return args
 
 
-def _folder_for_copy(run: Run, name: str) -> Path | None:
+def _folder_for_copy(run: Run, name: str) -> str | None:
     """SageMaker keeps only its own model folder, so the model always goes there too."""
     folder = Path(name)
     if not folder.is_absolute():
@@ -80,4 +82,4 @@ def _folder_for_copy(run: Run, name: str) -> Path | None:
     if folder.resolve().is_relative_to(run.model_folder.resolve()):
         run.model_folder = folder
         return None
-    return folder
+    return name

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ..shared.hugging_face.arguments import Arguments
 from ..shared.hugging_face.replica import Replica
-from ..shared.hugging_face.task import IGNORED, Batch, identity_of, mean_token_loss
+from ..shared.hugging_face.task import IGNORED, Batch, Task, identity_of, mean_token_loss
 from .family import Family
 from .manifests import OTHER, Classes
+from .options import LayoutOptions
 from .pages import Pages
 
 _SCORES = ("acc", "focus_acc", "focus_else_acc_minus_one", "f1", "precision", "recall")
@@ -79,8 +79,8 @@ def score(tallies: Sequence[Tally], names: Sequence[str]) -> dict[str, float]:
     }
 
 
-class Tagging:
-    def __init__(self, args: Arguments, family: Family, splits: Mapping[str, Pages]) -> None:
+class Tagging(Task):
+    def __init__(self, args: LayoutOptions, family: Family, splits: Mapping[str, Pages]) -> None:
         self._args, self._family, self._splits = args, family, splits
         self._names = list(family.config.id2label.values())
         self.model = family.load(family.named("ForTokenClassification"))
@@ -109,8 +109,8 @@ class Tagging:
 
         return score(replica.infer(pages.lengths, work), self._names)
 
-    def export(self, weights: Mapping[str, "torch.Tensor"], folder: Path) -> None:
-        self._family.save(self._family.named("ForTokenClassification"), weights, folder)
+    def export(self, replica: Replica, folder: Path) -> None:
+        self._family.save(self._family.named("ForTokenClassification"), replica, folder)
 
     def _forward(self, model: Any, batch: Batch) -> tuple["torch.Tensor", "torch.Tensor"]:
         logits = model(**{name: each for name, each in batch.items() if name != "labels"}).logits

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from trainshed.contract.values import duration, one_of
-from trainshed.dispatch.declaration import option, options_of
+from trainshed.dispatch.declaration import option
 
 
 @dataclass(frozen=True)
@@ -11,9 +11,6 @@ class CheckpointOptions:
     checkpoint_minutes: float = option(
         duration, 30, "The longest time between checkpoints. 0 is no limit."
     )
-
-
-(CHECKPOINT_MINUTES,) = options_of(CheckpointOptions)
 
 
 @dataclass(frozen=True)

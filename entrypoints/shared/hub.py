@@ -7,7 +7,7 @@ from trainshed.contract.errors import JobError
 
 from .run import Run
 
-SMALL_FILES = ("*.json", "*.txt", "*.model")
+SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja")
 
 
 def download(

@@ -4,7 +4,7 @@ import json
 import math
 import shutil
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from trainshed.contract.errors import JobError
@@ -26,6 +26,8 @@ class Metrics:
         self._row: dict[str, float] = {}
         self._row_offset = 0
         self.first_step = step
+        self.format: Callable[[Mapping[str, float]], str] = format_line
+        """Makes the log's text of a step's values."""
         self._start = time.monotonic()
         if not run.is_main:
             return
@@ -43,7 +45,7 @@ class Metrics:
         if not self._run.is_main:
             return
         finite = {name: value for name, value in values.items() if math.isfinite(value)}
-        print(format_line({"step": step, **finite}), flush=True)
+        print(self.format({"step": step, **finite}), flush=True)
         self._write_row({"step": step, **finite})
         for name, value in finite.items():
             self._events.add_scalar(name, value, step)

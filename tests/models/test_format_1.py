@@ -73,6 +73,26 @@ def test_glue_holds_nothing_out_of_a_single_file_that_it_has_trained_on(hosts, t
     assert [row["loss"] for row in tree.history] == pytest.approx(expected, rel=1e-4)
 
 
+@pytest.mark.parametrize("labels", [["-", "neutral"], ["[0, 2]", "[1]"]], ids=["snli", "lists"])
+def test_glue_keeps_classes_that_a_new_job_would_not_have(hosts, tree, tmp_path, labels):
+    """They take the places of the archive's two classes, so the losses are the same."""
+    sent, channels = glue_job(tmp_path / "data", None, 6)
+    for file in (tmp_path / "data").glob("*.csv"):
+        text = file.read_text().replace(",label", ",gold_label")
+        for old, new in zip(("complaint", "praise"), labels, strict=True):
+            text = text.replace(f",{old}\n", f',"{new}"\n')
+        file.write_text(text)
+    expected = restore("glue", tree.write(sent, channels=channels))
+    manifest = tree.checkpoints / "000001-step-4" / "manifest.json"
+    content = json.loads(manifest.read_text())
+    content["identity"]["list of labels"] = labels
+    manifest.write_text(json.dumps(content))
+    for steps in (6, 8):  # The second time, the checkpoint is of format 2.
+        assert hosts.run(tree.write(sent | {"max_steps": steps}, channels=channels)) == [0]
+        assert f"-step-{steps - 2}.\n" in hosts.last[0].log
+    assert [row["loss"] for row in tree.history] == pytest.approx(expected, rel=1e-4)
+
+
 @pytest.mark.container
 def test_the_horovod_loop_resumes(network, tree):
     sent, channels = albert_job(tree.checkpoints / "start", 8)

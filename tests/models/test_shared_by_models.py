@@ -1,5 +1,6 @@
 """What several models rely on, apart from text and checkpoints."""
 
+import re
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -85,12 +86,13 @@ def test_every_score_of_glue_has_a_metric_definition():
     assert not undefined_scores(MODEL, [logged])
 
 
-def test_every_score_of_layoutlm_has_a_metric_definition_but_those_named_after_a_class():
+def test_every_score_of_layoutlm_has_a_metric_definition():
     import numpy as np
 
     from trainshed_models.layoutlm import normalising, pretraining, tagging
     from trainshed_models.layoutlm.declaration import MODEL
     from trainshed_models.layoutlm.family import V3
+    from trainshed_models.layoutlm.job import format_log
 
     args = SimpleNamespace(tiam_probability=0.1, tim_probability=0.1)
     names = [
@@ -99,4 +101,8 @@ def test_every_score_of_layoutlm_has_a_metric_definition_but_those_named_after_a
         *normalising.SCORE_NAMES,
     ]
     assert "tim_loss" in names
-    assert undefined_scores(MODEL, [[f"eval_{name}" for name in names]]) == ["eval_f1_total"]
+    ours, trainers = format_log({f"eval_{name}": 1 for name in names}).splitlines()
+    logged = re.findall(r"(\w+)=", ours)
+    assert len(logged) == len({*names} - {"f1_total"})
+    assert not undefined_scores(MODEL, [logged])
+    assert "'eval_f1_total': 1" in trainers

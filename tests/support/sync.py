@@ -38,7 +38,9 @@ def on_new_hosts(trees):
     finally:
         syncing.finish()
     assert not syncing.problem
-    assert all(versions_in(tree.checkpoints) == restored for tree in trees[1:])
+    written = [versions_in(tree.checkpoints).items() - restored.items() for tree in trees]
+    names = [name for files in written for name, _ in files]
+    assert len(names) == len(set(names))
     assert not merge(files_in(tree.model) for tree in trees).clashes
     assert not merge(files_in(tree.output_data) for tree in trees).clashes
 

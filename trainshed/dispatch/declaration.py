@@ -147,13 +147,6 @@ class Model:
             raise options.unknown(next(iter(texts)))
         return options
 
-    def unknown_option(self, key: str, more_names: Iterable[str] = ()) -> JobError:
-        names = [*(option.name for option in self.options), *more_names]
-        return JobError(
-            f"Hyperparameter {key!r} is not an option of the {self.name} model."
-            + suggest(option_name(key), names)
-        )
-
     def check_channels(self, channels: Mapping[str, Channel]) -> None:
         for use in self.channels:
             channel = channels.get(use.name)

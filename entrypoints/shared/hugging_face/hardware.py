@@ -8,7 +8,7 @@ import torch
 
 from ..precision import half_precision
 from ..run import Run
-from .arguments import Arguments
+from .options import Arguments
 
 
 class Hardware:

@@ -8,7 +8,7 @@ import transformers
 
 from trainshed.contract.errors import JobError
 
-from .arguments import Arguments
+from .options import Arguments
 from .replica import Replica
 
 _FIRST_LOSS_SCALE = 2.0**16
@@ -22,10 +22,11 @@ class Optimizer:
         parameters = replica.parameters()
         # Biases and normalisation weights are the only ones with one dimension.
         self.names = sorted(parameters, key=lambda name: parameters[name].ndim < 2)
+        matrices = [each for each in parameters.values() if each.ndim > 1]
+        vectors = [each for each in parameters.values() if each.ndim < 2]
         groups = [
-            {"params": [parameters[n] for n in self.names if (parameters[n].ndim < 2) == is_flat]}
-            | {"weight_decay": 0.0 if is_flat else args.weight_decay}
-            for is_flat in (False, True)
+            {"params": matrices, "weight_decay": args.weight_decay},
+            {"params": vectors, "weight_decay": 0.0},
         ]
         self.inner = _build(args, groups)
         self._share_of_peak = _schedule(args, self.inner, last_step)

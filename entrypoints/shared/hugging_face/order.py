@@ -8,7 +8,7 @@ import numpy as np
 
 from trainshed.contract.errors import JobError
 
-from .arguments import Arguments
+from .options import Arguments
 
 _GROUPED_STEPS = 50
 """Examples are sorted by length only within this many steps, so batches still vary by epoch."""
@@ -23,6 +23,8 @@ class Piece(NamedTuple):
     seed: int
     """For dropout."""
     step_seed: int
+    step_examples: "np.ndarray"
+    """Those of all the step's batches, on every replica."""
 
 
 class Order:
@@ -42,20 +44,24 @@ class Order:
         by_epochs = math.ceil(args.num_train_epochs * self.steps_per_epoch)
         self.last_step: int = args.max_steps if args.max_steps > 0 else by_epochs
 
-    def steps(self, done: int, replica: int) -> Iterator[list[Piece]]:
+    def steps(self, done: int, replica: int, weights: "np.ndarray | None") -> Iterator[list[Piece]]:
         """The replica's batches for each step after the first `done`."""
         steps: list[np.ndarray] = []
         at_once = self._args.per_device_train_batch_size * self._replicas
-        accumulated = math.ceil(self.examples_per_step / at_once)
+        batches = math.ceil(self.examples_per_step / at_once) * self._replicas
         for step in range(done, self.last_step):
             epoch, index = divmod(step, self.steps_per_epoch)
-            steps = steps if steps and index else self._epoch(epoch)
+            if index == 0 or not steps:
+                steps = self._epoch(epoch)
+            examples, step_seed = steps[index], _mixed(self._seed, step, 0, 1)
+            total = len(examples) if weights is None else max(1, int(weights[examples].sum()))
             pieces = []
-            for number in range(replica, accumulated * self._replicas, self._replicas):
-                mine = steps[index][number :: accumulated * self._replicas]
-                seeds = _mixed(self._args.seed, step, number), _mixed(self._seed, step, 0, 1)
-                weight = 1 / len(steps[index]) if len(mine) else 0.0
-                pieces.append(Piece(mine if len(mine) else steps[index][:1], weight, *seeds))
+            for number in range(replica, batches, self._replicas):
+                own, weight = examples[number::batches], 1 / total
+                if not len(own):
+                    own, weight = examples[:1], 0.0
+                seed = _mixed(self._args.seed, step, number)
+                pieces.append(Piece(own, weight, seed, step_seed, examples))
             yield pieces
 
     def _epoch(self, epoch: int) -> list["np.ndarray"]:

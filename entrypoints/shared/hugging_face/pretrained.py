@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,8 @@ from trainshed.contract.errors import JobError
 
 from ..run import Run
 from ..text import read_json_object
-from .arguments import Arguments
+from .options import Arguments
+from .replica import Replica
 from .sources import find, find_weights
 
 _OFFSET_POSITIONS = (
@@ -36,7 +37,7 @@ class Pretrained:
         place = find(run, args, "config_name") if args.config_name else self.folder
         if args.config_name and place and place == self.folder and not _has_weights(place):
             self.folder = None  # The model's channel has only brought the configuration.
-        with _loading(place, "configuration"):
+        with loading(place, "configuration"):
             self.config = transformers.AutoConfig.from_pretrained(place, trust_remote_code=False)
         assert place
         if run.is_main and args.do_train:
@@ -48,7 +49,7 @@ class Pretrained:
         assert self.tokenizer_folder
         if self.tokenizer_folder.is_file():
             self.tokenizer_folder = self.tokenizer_folder.parent
-        with _loading(self.tokenizer_folder, "tokenizer"):
+        with loading(self.tokenizer_folder, "tokenizer"):
             self.tokenizer = transformers.AutoTokenizer.from_pretrained(
                 self.tokenizer_folder, trust_remote_code=False
             )
@@ -79,7 +80,7 @@ class Pretrained:
     def load(self, model_class: Any, **options: Any) -> Any:
         """New weights are the same on every rank. `options` are for `from_pretrained`."""
         torch.manual_seed(self._args.seed)
-        with _loading(self.folder or self._args.config_name, "model"):
+        with loading(self.folder or self._args.config_name, "model"):
             if self.folder is None:
                 self._run.say("No weights are given, so training starts from scratch.")
                 return getattr(model_class, "from_config", model_class)(self.config).float()
@@ -106,7 +107,11 @@ class Pretrained:
             )
         return model
 
-    def save(self, model_class: Any, weights: Mapping[str, "torch.Tensor"], folder: Path) -> None:
+    def save(self, model_class: Any, replica: Replica, folder: Path) -> None:
+        """Every rank calls this, and rank 0 writes."""
+        weights = replica.gather_weights()
+        if not replica.run.is_main:
+            return
         with torch.device("meta"):
             whole = model_class(copy.deepcopy(self.config))
         missing = whole.load_state_dict(weights, strict=False, assign=True).missing_keys
@@ -161,7 +166,7 @@ def _digest_of_configuration(place: Path) -> str:
 
 
 @contextlib.contextmanager
-def _loading(place: object, what: str) -> Iterator[None]:
+def loading(place: object, what: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # Each file format has errors of its own.

@@ -8,12 +8,12 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor, distribute_tensor, init_device_mesh
+from torch.distributed.tensor import DTensor, init_device_mesh
 
-from ..run import Run, Stopped
+from ..run import Run
 from ..torch_ranks import Ranks
-from .arguments import Arguments
 from .hardware import Hardware
+from .options import Arguments
 from .order import Piece
 from .task import Batch, Task
 
@@ -21,6 +21,9 @@ T = TypeVar("T")
 
 
 class Replica:
+    copies_weights_at_start = True
+    """Whether DDP sends rank 0's weights to the others, the frozen ones too."""
+
     def __init__(self, run: Run, args: Arguments, ranks: Ranks, hardware: Hardware, model: Any):
         self.run, self.args, self.ranks, self.hardware = run, args, ranks, hardware
         self.index, self.count = run.rank, run.world_size
@@ -44,8 +47,8 @@ class Replica:
             mesh = init_device_mesh(self.hardware.device.type, (self.count,))
             options = {"mesh": mesh, "reshard_after_forward": "shard_grad_op" not in args.fsdp}
             for block in _blocks(model):
-                fully_shard(block, **options)
-            fully_shard(model, **options)
+                self.shard(block, **options)
+            self.shard(model, **options)
             return
         if args.fsdp:
             self.run.say_not_needed(["fsdp"], "there is one process")
@@ -54,14 +57,39 @@ class Replica:
             self._parallel = torch.nn.parallel.DistributedDataParallel(
                 model,
                 broadcast_buffers=False,
+                init_sync=self.copies_weights_at_start,
                 gradient_as_bucket_view=True,
                 find_unused_parameters=args.ddp_find_unused_parameters,
                 bucket_cap_mb=args.ddp_bucket_cap_mb,
             )
 
+    def shard(self, block: Any, **options: Any) -> None:
+        """Each of the repeated layers, and then the whole model."""
+        fully_shard(block, **options)
+
     def parameters(self) -> dict[str, Any]:
         """Those that this rank trains, by their names in the whole model."""
-        return {name: each for name, each in self.module.named_parameters() if not each.is_meta}
+        named = self.module.named_parameters()
+        return {name: each for name, each in named if each.requires_grad and not each.is_meta}
+
+    def tensors(self) -> dict[str, Any]:
+        """This rank's weights, frozen or not, and the buffers that are saved with them."""
+        saved = self.module.state_dict()
+        buffers = [(name, each) for name, each in self.module.named_buffers() if name in saved]
+        everything = (*self.module.named_parameters(), *buffers)
+        return {name: each for name, each in everything if not each.is_meta}
+
+    def gather_weights(self) -> Batch:
+        """On rank 0, all of the model's tensors."""
+        own: Batch = {}
+        for name, tensor in self.tensors().items():
+            unsharded = whole(tensor.detach())
+            if self.run.rank in self.holders:
+                own[name] = unsharded.cpu()
+        weights: Batch = {}
+        for holder in self.holders:
+            weights |= self.ranks.send_to_main(holder, own)
+        return weights
 
     def accumulate(self, task: Task, batches: list[tuple[Piece, Batch]], scale: float) -> Batch:
         """Leaves the step's gradients, times `scale`, and returns this rank's part of the loss."""
@@ -74,10 +102,18 @@ class Replica:
                 with self.hardware.autocast():
                     losses = task.losses(self._parallel, self.hardware.move(batch))
                 # The engines average over the replicas, but the weights already do that.
-                (losses["loss"].sum() * (piece.weight * scale * self.count)).backward()
+                self._backward(losses["loss"].sum() * (piece.weight * scale * self.count))
             for name, values in losses.items():
                 sums[name] = sums.get(name, 0) + values.detach().float().sum() * piece.weight
         return sums
+
+    def _backward(self, loss: "torch.Tensor") -> None:
+        """DDP and FSDP wait for the other ranks in a callback at the end. Ours runs before it."""
+        clock, engine = self.run.clock, torch.autograd.Variable._execution_engine
+        if self.count > 1:
+            loss.register_hook(lambda _: engine.queue_callback(lambda: clock.turn_to("waiting")))
+        with clock.spending("computing"):
+            loss.backward()
 
     def gradient_norm(self) -> "torch.Tensor":
         gradients = [each.grad for each in self.parameters().values() if each.grad is not None]
@@ -93,11 +129,9 @@ class Replica:
         batches = np.split(np.argsort(-lengths, kind="stable"), range(size, len(lengths), size))
         results: dict[int, T] = {}
         # Shards need every rank to make the same number of passes.
-        for number in range(
-            self.index, math.ceil(len(batches) / self.count) * self.count, self.count
-        ):
-            if self.ranks.any(self.run.stop_requested)[0]:
-                raise Stopped
+        passes = math.ceil(len(batches) / self.count) * self.count
+        for number in range(self.index, passes, self.count):
+            self.ranks.stop_if_asked()
             examples = batches[number] if number < len(batches) else batches[-1][:1]
             with torch.no_grad(), self.hardware.autocast():
                 values = work(examples)
@@ -117,15 +151,6 @@ class Replica:
 def whole(tensor: "torch.Tensor") -> "torch.Tensor":
     """Every rank must call this together, if the tensor is sharded."""
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
-
-
-def placed_like(parameter: "torch.Tensor", tensor: "torch.Tensor") -> "torch.Tensor":
-    if isinstance(parameter, DTensor) and tensor.shape == parameter.shape:
-        mesh = parameter.device_mesh
-        return distribute_tensor(
-            tensor.to(mesh.device_type), mesh, parameter.placements, src_data_rank=None
-        )
-    return tensor
 
 
 def _blocks(module: Any) -> Iterator[Any]:

@@ -9,8 +9,8 @@ import transformers
 
 from ..metrics import HISTORY
 from ..run import Run
-from .arguments import Arguments
-from .state import Position
+from ..training.position import Position
+from .options import Arguments
 
 
 class Reports:

@@ -8,8 +8,7 @@ from trainshed.contract.errors import JobError, suggest
 from ..channels import Search, unpack_if_packed, visible_entries, wrappers
 from ..hub import SMALL_FILES, download
 from ..run import Run
-from .arguments import Arguments
-from .options import MODEL_CHANNEL
+from .options import MODEL_CHANNEL, Arguments
 
 MODEL_SEARCH = Search(
     MODEL_CHANNEL.name,
@@ -62,6 +61,4 @@ def find(run: Run, args: Arguments, key: str, patterns: Sequence[str] = SMALL_FI
 
 
 def hub_access(args: Arguments) -> dict[str, str | None]:
-    """use_auth_token=true meant the stored token, which the Hub's client now sends by itself."""
-    token = args.token if str(args.token).lower() not in ("true", "false") else None
-    return {"cache_dir": args.cache_dir, "token": token}
+    return {"cache_dir": args.cache_dir, "token": args.token}

@@ -1,156 +1,131 @@
-"""Saves and restores a run. Tensors go by name, so another division of the model can resume."""
+"""The tensors of a checkpoint. They go by name, so another division of the model can resume.
 
-import json
-import shutil
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field
+Each rank writes its own shards with torch.distributed.checkpoint. A tensor that is not sharded is
+written by one rank that has it, with torch.save. None is ever gathered.
+"""
+
+import fnmatch
+import warnings
 from pathlib import Path
+from typing import Any
 
 import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.tensor import DTensor, distribute_tensor
 
-from trainshed.checkpoints.manifests import Checkpoint
-from trainshed.checkpoints.recipes import VALIDATION_DATA, Recipe
-
-from ..metrics import Metrics
-from ..pacing import Window
 from ..training.checkpoints import Saves
-from .optimizer import Optimizer, optimizer_class
-from .options import BEST_MODEL_OPTIONS
-from .order import Order
-from .replica import Replica, placed_like, whole
-from .task import Batch, Task
+from .optimizer import Optimizer
+from .replica import Replica
+from .task import Batch
 
-_POSITION = "position.json"
-_BEST = "best.pt"
-
-
-@dataclass
-class Position:
-    step: int = 0
-    evaluated_step: int = -1
-    loss_scale: float = 1.0
-    loss_sum: float = 0.0
-    window: Window = field(default_factory=dict)
-    best_score: float | None = None
-    best_step: int = 0
-    evaluations_without_gain: int = 0
-
-
-def open_saves(task: Task, replica: Replica) -> Saves:
-    run, args = replica.run, replica.args
-    options = {name: getattr(args, name.replace("-", "_")) for name in run.model.result_options}
-    if not args.load_best_model_at_end:  # Then evaluations only watch.
-        del options["metric-for-best-model"], options["greater-is-better"]
-        run.inputs.pop(VALIDATION_DATA, None)
-
-    def is_past_limit(checkpoint: Checkpoint, per_step: int) -> bool:
-        return checkpoint.step > Order(args, task.lengths, replica.count, per_step).last_step
-
-    recipe = Recipe(
-        identity={**task.identity, "optimizer": optimizer_class(args).__name__},
-        choices=options,
-        examples_per_replica=args.per_device_train_batch_size * args.gradient_accumulation_steps,
-        replicas=replica.count,
-        is_past_limit=is_past_limit,
-    )
-    return Saves(run, replica.ranks, recipe)
+_CURRENT, _BEST = "part", "best"
+"""Each group has the files GROUP*.pt and, if it is sharded, the folder GROUP-shards."""
 
 
 class State:
-    def __init__(self, task: Task, replica: Replica, optimizer: Optimizer, saves: Saves) -> None:
-        self._task, self._replica, self._optimizer, self._saves = task, replica, optimizer, saves
-        self._run, self._ranks = replica.run, replica.ranks
-        self._best_file = self._run.scratch / _BEST
-        self.position = Position(loss_scale=optimizer.loss_scale)
-
-    def restore(self) -> None:
-        if not (folder := self._saves.resumed_from):
-            return
-        is_main = self._run.is_main
-        self._run.say(f"Resuming from {folder}.")
-        saved = json.loads((folder / _POSITION).read_text()) if is_main else {}
-        self.position = position = Position(**self._ranks.from_main(saved))
-        if self._saves.changed:
-            position.evaluations_without_gain = 0
-        if self._saves.changed & {VALIDATION_DATA, *BEST_MODEL_OPTIONS}:  # Scores do not compare.
-            position.best_score, position.best_step, position.evaluated_step = None, 0, -1
-        if self._optimizer.loss_scale != 1:
-            self._optimizer.loss_scale = position.loss_scale
-        if is_main and position.best_score is not None:
-            shutil.copyfile(folder / _BEST, self._best_file)
-        self._load(sorted(folder.glob("part-*.pt")) if is_main else [])
-
-    def save(self, metrics: Metrics) -> None:
-        self.position.loss_scale = self._optimizer.loss_scale
-        parts = self._collect(with_optimizer=True)
-
-        def write(folder: Path) -> None:
-            if not self._run.is_main:
-                list(parts)
-                return
-            for number, part in enumerate(list(parts)):  # One at a time, so the whole need not fit.
-                torch.save(part, folder / f"part-{number}.pt")
-                part.clear()
-            if self.position.best_score is not None:
-                shutil.copyfile(self._best_file, folder / _BEST)
-            (folder / _POSITION).write_text(json.dumps(asdict(self.position)))
-            metrics.copy_history(folder)
-
-        self._saves.store.save(self.position.step, write)
+    def __init__(self, replica: Replica, optimizer: Optimizer) -> None:
+        self._replica, self._optimizer = replica, optimizer
+        self._best: Batch = {}
+        """This rank's part of the best weights, in the host's memory."""
 
     def keep_as_best(self) -> None:
-        weights = self._weights()
-        if self._run.is_main:
-            torch.save(weights, self._best_file)
+        self._best = {name: each.to("cpu", copy=True) for name, each in self._weights().items()}
 
-    def export(self) -> None:
-        """Writes the model folder, with the best weights if any were kept. They stay loaded."""
-        if self.position.best_score is not None and self.position.best_step != self.position.step:
-            self._run.say(f"The best model is that of step {self.position.best_step}.")
-            self._load([self._best_file])
-        weights = self._weights()
-        if self._run.is_main:
-            self._task.export(weights, self._run.model_folder)
-        self._ranks.wait_for_all()
+    def return_to_best(self) -> None:
+        self._assign(self._best)
+
+    def save(self, folder: Path) -> None:
+        replica, current = self._replica, self._weights()
+        for name, parameter in replica.parameters().items():
+            for key, value in self._optimizer.inner.state.get(parameter, {}).items():
+                if value is not None:
+                    current[f"{name}/{key}"] = torch.as_tensor(value)
+        groups = {_CURRENT: current, _BEST: self._best} if self._best else {_CURRENT: current}
+        try:
+            for group, tensors in groups.items():
+                if shards := {n: each for n, each in tensors.items() if isinstance(each, DTensor)}:
+                    place = folder / f"{group}-shards"
+                    dcp.save(shards, checkpoint_id=place, process_group=replica.ranks.group)
+        except dcp.CheckpointException as error:
+            # All ranks get it. Those that it is about tell the store, which tells the others.
+            if replica.run.rank in error.failures:
+                raise error.failures[replica.run.rank][0] from None
+            return
+        if replica.run.rank in replica.holders:
+            number = replica.holders.index(replica.run.rank)
+            for group, tensors in groups.items():
+                rest = {n: each for n, each in tensors.items() if not isinstance(each, DTensor)}
+                torch.save(rest, folder / f"{group}-{number}.pt")
+
+    def load(self, saves: Saves, with_best: bool) -> None:
+        if with_best:
+            self._best = {name: each.cpu() for name, each in self._read(saves, _BEST).items()}
+        stored = self._read(saves, _CURRENT)
+        self._assign(stored)
+        numbers = {name: number for number, name in enumerate(self._optimizer.names)}
+        states: dict[int, Batch] = {}
+        for key, tensor in stored.items():
+            name, _, state_key = key.partition("/")
+            if state_key and name in numbers:
+                states.setdefault(numbers[name], {})[state_key] = tensor
+        inner = self._optimizer.inner
+        inner.load_state_dict(inner.state_dict() | {"state": states})
 
     def _weights(self) -> Batch:
-        return {name: each for part in self._collect(False) for name, each in part.items()}
+        """Without the frozen ones, which the starting weights bring back."""
+        return {
+            name: each.detach()
+            for name, each in self._replica.tensors().items()
+            if each.requires_grad or not isinstance(each, torch.nn.Parameter)
+        }
 
-    def _collect(self, with_optimizer: bool) -> Iterator[Batch]:
-        """On rank 0, each holder's tensors. Every rank must exhaust this."""
-        replica = self._replica
-        own: Batch = {}
-        holds = self._run.rank in replica.holders
-        for name, parameter in replica.parameters().items() if holds or replica.is_sharded else ():
-            state = self._optimizer.inner.state.get(parameter, {}) if with_optimizer else {}
-            tensors = {name: parameter} | {f"{name}/{key}": value for key, value in state.items()}
-            for key, value in tensors.items():
-                if value is not None:
-                    tensor = whole(torch.as_tensor(value).detach())
-                    own |= {key: tensor.cpu()} if holds else {}
-        if holds:
-            persistent = replica.module.state_dict()
-            buffers = replica.module.named_buffers()
-            own |= {n: each.cpu() for n, each in buffers if n in persistent and not each.is_meta}
-        for holder in replica.holders:
-            yield self._ranks.send_to_main(holder, own)
+    def _assign(self, stored: Batch) -> None:
+        for name, tensor in self._replica.tensors().items():
+            if name in stored:
+                tensor.detach().copy_(stored[name].to(tensor.device))
 
-    def _load(self, files: list[Path]) -> None:
-        stored: Batch = {}
-        for file in files if self._run.is_main else []:
-            stored |= torch.load(file, mmap=True, weights_only=True)
-        parameters = self._replica.parameters()
-        buffers = {n: each for n, each in self._replica.module.named_buffers() if not each.is_meta}
-        states: dict[int, Batch] = {}
-        for key, tensor in self._ranks.share_tensors(stored):
-            name, _, state_key = key.partition("/")
-            if name in buffers:
-                buffers[name].copy_(tensor)
-            elif name in parameters and state_key:
-                state = states.setdefault(self._optimizer.names.index(name), {})
-                state[state_key] = placed_like(parameters[name], tensor)
-            elif name in parameters:
-                parameters[name].detach().copy_(placed_like(parameters[name], tensor))
-        if states:
-            inner = self._optimizer.inner
-            inner.load_state_dict(inner.state_dict() | {"state": states})
+    def _read(self, saves: Saves, group: str) -> Batch:
+        """What a group has for this rank's tensors, sharded as they are."""
+        own, stored = self._replica.tensors(), {}
+        files = fnmatch.filter(saves.files, f"{group}*.pt")
+        folder = saves.fetch(files)
+        for file in files:
+            for key, tensor in torch.load(
+                folder / file, "cpu", mmap=True, weights_only=True
+            ).items():
+                if (like := own.get(key.partition("/")[0])) is not None:
+                    stored[key] = _placed_like(like, tensor)
+        if f"{group}-shards/.metadata" in saves.files:
+            reader, shards = _FetchingReader(saves, f"{group}-shards"), {}
+            for key, about in reader.read_metadata().state_dict_metadata.items():
+                if (like := own.get(key.partition("/")[0])) is not None:
+                    shards[key] = torch.empty_like(like.detach(), dtype=about.properties.dtype)
+            # Each rank works out by itself what to read, which torch warns of.
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                dcp.load(shards, storage_reader=reader, no_dist=True)
+            stored |= shards
+        return stored
+
+
+class _FetchingReader(dcp.FileSystemReader):  # type: ignore[misc]
+    """Has this host fetch the files that its ranks need, if they are only on another's disk."""
+
+    def __init__(self, saves: Saves, folder: str) -> None:
+        super().__init__(saves.fetch([f"{folder}/.metadata"]) / folder)
+        self._saves, self._folder = saves, folder
+
+    def read_data(self, plan: Any, planner: Any) -> Any:
+        files = {self.storage_data[item.storage_index].relative_path for item in plan.items}
+        self.path = self._saves.fetch(f"{self._folder}/{file}" for file in files) / self._folder
+        return super().read_data(plan, planner)
+
+
+def _placed_like(like: "torch.Tensor", tensor: "torch.Tensor") -> "torch.Tensor":
+    """A copy, which does not keep the mapped file on the disk."""
+    if isinstance(like, DTensor) and tensor.shape == like.shape:
+        mesh = like.device_mesh
+        tensor = distribute_tensor(
+            tensor.to(mesh.device_type), mesh, like.placements, src_data_rank=None
+        )
+    return tensor.clone()

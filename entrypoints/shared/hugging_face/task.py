@@ -1,6 +1,5 @@
 """What a model tells the loop about its examples and its loss."""
 
-from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -19,10 +18,10 @@ IGNORED = -100
 class Task(Protocol):
     lengths: "np.ndarray"
     """Of the training examples, in tokens."""
-
-    @property
-    def identity(self) -> Mapping[str, Any]:
-        """What must be equal for a checkpoint to be resumed."""
+    weights: "np.ndarray | None" = None
+    """A step's summed loss is divided by the sum of its examples' weights. By default each is 1."""
+    identity: dict[str, Any]
+    """What must be equal for a checkpoint to be resumed."""
 
     def collate(self, examples: "np.ndarray", seed: int) -> Batch:
         """Training examples as a batch. This may run in a data loader's process.
@@ -36,7 +35,8 @@ class Task(Protocol):
     def evaluate(self, replica: "Replica") -> dict[str, float]:
         """The same on every rank. "loss" is among them."""
 
-    def export(self, weights: Mapping[str, "torch.Tensor"], folder: Path) -> None: ...
+    def export(self, replica: "Replica", folder: Path) -> None:
+        """Every rank calls this. The replica has the weights that are to be kept."""
 
 
 def identity_of(model: Any, task_name: str | None) -> dict[str, Any]:

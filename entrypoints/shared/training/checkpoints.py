@@ -1,7 +1,7 @@
 """The checkpoint store, opened for a built-in model's run."""
 
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 
 from trainshed.checkpoints.recipes import Recipe
@@ -20,7 +20,6 @@ class Saves:
             choices={**run.inputs, **recipe.choices},
         )
         self.store = Checkpoints(run.checkpoint_folder, whole, run.on_mismatch, run.warn, ranks)
-        self._run = run
         self.copies = run.scratch / "fetched"
         resumed = self.store.resume()
         self.checkpoint = resumed.checkpoint if resumed else None
@@ -41,7 +40,3 @@ class Saves:
         """
         assert self.checkpoint
         return self.checkpoint.fetch(names, self.copies)
-
-    def save(self, step: int, write: Callable[[Path], None]) -> Path | None:
-        """For the loops that are not yet the shared one. Only rank 0 calls `write`."""
-        return self.store.save(step, write if self._run.is_main else lambda _: None)

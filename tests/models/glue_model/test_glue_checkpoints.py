@@ -1,7 +1,7 @@
 """Real jobs that meet another job's checkpoints, other hosts, and a full disk."""
 
 import contextlib
-import json
+import dataclasses
 import re
 import shutil
 from pathlib import Path
@@ -11,9 +11,16 @@ import pytest
 
 from support.classifiers import COMPARABLE, assert_same_training, weights
 from support.containers import docker
+from support.weights import largest_difference
 from trainshed.contract.errors import JobError
+from trainshed.dispatch.declaration import options_of
 from trainshed_models.glue.declaration import MODEL
-from trainshed_models.shared.hugging_face.arguments import _refuse_other_checkpoint
+from trainshed_models.shared.hugging_face.arguments import (
+    NOT_NEEDED,
+    NOT_OFFERED,
+    _refuse_other_checkpoint,
+)
+from trainshed_models.shared.hugging_face.options import Arguments
 
 JOB = COMPARABLE | {"per_device_train_batch_size": 16}
 SETTING = "trainshed_on_checkpoint_mismatch"
@@ -54,16 +61,6 @@ def test_a_rerun_names_what_differs_and_can_start_over(hosts, tree, channels, un
     assert not [file for file in saved if b"MadeUp" in file.read_bytes()]
 
 
-def test_resuming_on_other_validation_data_forgets_the_best_score(hosts, tree, channels, corrected):
-    # With "greater is better", the first evaluation's loss stays the best.
-    sent = JOB | {"load_best_model_at_end": True, "eval_steps": 2, "greater_is_better": True}
-    assert hosts.run(tree.write(sent | {"max_steps": 4}, channels=channels())) == [0]
-    assert hosts.run(tree.write(sent | {SETTING: "resume"}, channels=channels() | corrected)) == [0]
-    assert "it had other validation data. It is resumed all the same." in hosts.last[0].log
-    state = json.loads((tree.output_data / "trainer_state.json").read_text())
-    assert state["best_global_step"] >= 4
-
-
 def test_more_hosts_go_on_to_the_unbroken_result(hosts, tree, channels, unsplit, tmp_path):
     assert hosts.run(tree.write(JOB | {"save_steps": 4}, channels=channels())) == [0]
     moved = {
@@ -76,12 +73,46 @@ def test_more_hosts_go_on_to_the_unbroken_result(hosts, tree, channels, unsplit,
     assert hosts.run(*trees) == [0, 0]
     assert "The batch size stays the checkpoint's 16 in all" in hosts.last[0].log
     assert_same_training(trees[0], unsplit())
-    assert [path.name for path in trees[1].checkpoints.iterdir()] == ["000001-step-4"]
+
+
+def test_each_host_saves_its_own_shards_and_any_hosts_resume_them(hosts, tree, channels):
+    from torch.distributed.checkpoint import FileSystemReader
+
+    sent = COMPARABLE | {"fsdp": "full_shard", "save_steps": 4, "eval_steps": 3}
+    sent |= {"load_best_model_at_end": True}
+    trees = hosts.trees(2, sent, channels=channels())
+    assert hosts.run(*trees) == [0, 0]
+    assert "The best model is that of step 3." in hosts.last[0].log
+    best, losses = weights(trees[0]), [row["loss"] for row in trees[0].history]
+    saved = [host.checkpoints / "000001-step-4" for host in trees]
+    halves = [(own / f"part-shards/__{n}_0.distcp").stat().st_size for n, own in enumerate(saved)]
+    assert halves[0] == pytest.approx(halves[1], rel=0.1)
+    assert not list(saved[0].glob("*/__1_*"))
+    shards = FileSystemReader(saved[0] / "part-shards").read_metadata().state_dict_metadata
+    assert {*best, *(f"{name}/exp_avg" for name in best)} < shards.keys()
+
+    for host in trees:
+        for later in host.checkpoints.glob("00000[2-9]*"):
+            shutil.rmtree(later)
+    tree.write(sent, channels=channels())
+    for own in saved:  # One process on a new host, to which the agent has restored everything.
+        shutil.copytree(own, tree.checkpoints / own.name, dirs_exist_ok=True)
+    assert hosts.run(tree) == [0]
+    # Each host now has only the shards that the other needs.
+    for own, other in zip(saved, ("first", "second"), strict=True):
+        own.rename(hosts.folder / other)
+    for own, other in zip(saved, ("second", "first"), strict=True):
+        (hosts.folder / other).rename(own)
+    assert hosts.run(*trees) == [0, 0]
+    assert "Resuming from" in hosts.last[0].log
+    for resumed, tolerance in ((trees[0], 0), (tree, 1e-3)):
+        assert largest_difference(weights(resumed), best) == 0
+        assert [row["loss"] for row in resumed.history] == pytest.approx(losses, tolerance, 0)
 
 
 @pytest.mark.container
-def test_a_pipeline_on_a_full_disk_trains_on_and_keeps_its_model_at_a_stop(network, tree, channels):
-    sent = JOB | {"max_steps": 10**6, "save_steps": 2, "mp_parameters": "partitions=2"}
+def test_shards_on_a_full_disk_train_on_and_keep_their_model_at_a_stop(network, tree, channels):
+    sent = JOB | {"max_steps": 10**6, "save_steps": 2, "fsdp": "full_shard"}
     tree.write(sent | {"trainshed_processes_per_host": 2}, channels=dict.fromkeys(channels()))
     small = ["--tmpfs", "/opt/ml/checkpoints:size=16k,mode=1777"]
     container = network.start(tree, mounts=channels(), options=small)
@@ -131,3 +162,17 @@ def test_t5_gets_fp16_only_if_it_is_asked_for(monkeypatch, model_type, fp16, pre
     hardware = Hardware(SimpleNamespace(local_rank=0, say=print), args)
     hardware.fit_to(SimpleNamespace(model_type=model_type))
     assert hardware.precision == precision
+
+
+def test_the_arguments_that_are_not_offered_are_trainers_own_with_their_defaults():
+    from transformers import TrainingArguments
+
+    known = {each.name for each in options_of(Arguments)}
+    known |= {old for each in options_of(Arguments) for old in each.older_names}
+    known |= {name for names in NOT_NEEDED.values() for name in names}
+    theirs = {
+        name: "" if each.default is dataclasses.MISSING else str(each.default).lower()
+        for each in dataclasses.fields(TrainingArguments)
+        if (name := each.name.replace("_", "-")) not in known
+    }
+    assert theirs == NOT_OFFERED

@@ -16,6 +16,7 @@ from trainshed_models.glue.declaration import MODEL
 from trainshed_models.glue.examples import Example
 from trainshed_models.glue.held_out import choose
 from trainshed_models.glue.labels import labels_of
+from trainshed_models.glue.options import GlueOptions
 from trainshed_models.shared.hugging_face.arguments import read_arguments
 
 ROWS = [f"ticket {n % 100},{'rare' if n == 7 else n % 2}" for n in range(150) if n != 107]
@@ -37,7 +38,7 @@ def opened(tmp_path):
             warn=log.append,
             say_not_needed=lambda *_: None,
         )
-        data = open_data(run, read_arguments(run))
+        data = open_data(run, read_arguments(run, GlueOptions))
         if data.lacks_validation:
             data.hold_out(run, data.labels(), has_seen_all)
         return data, "\n".join(log)

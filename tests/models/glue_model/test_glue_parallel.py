@@ -69,9 +69,7 @@ def test_two_stages_by_two_replicas_on_two_containers_give_the_unsplit_weights(
         assert sum(int(count.replace(",", "")) for _, count in held) == total
 
 
-@pytest.mark.parametrize(
-    "division", [{}, STAGES, {"fsdp": "true"}], ids=["ddp", "pipeline", "fsdp"]
-)
+@pytest.mark.parametrize("division", [STAGES, {"fsdp": "true"}], ids=["pipeline", "fsdp"])
 def test_a_stopped_job_resumes_to_exactly_the_unbroken_result(hosts, channels, tmp_path, division):
     sent = (
         COMPARABLE

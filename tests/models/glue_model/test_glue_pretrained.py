@@ -54,7 +54,8 @@ def test_an_export_does_not_keep_its_jobs_length(opened, tmp_path):
     pretrained = opened("bert", hidden_size=12, num_hidden_layers=1, intermediate_size=8)
     pretrained.tokenizer("the film", truncation=True, max_length=pretrained.longest_input(16))
     model = pretrained.load(transformers.AutoModel)
-    pretrained.save(type(model), model.state_dict(), tmp_path / "export")
+    replica = SimpleNamespace(run=SimpleNamespace(is_main=True), gather_weights=model.state_dict)
+    pretrained.save(type(model), replica, tmp_path / "export")
     assert json.loads((tmp_path / "export" / "tokenizer.json").read_text())["truncation"] is None
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "export").model_max_length == 512
 

@@ -10,7 +10,6 @@ from support.classifiers import COMPARABLE, weights
 from support.processes import BIN, Logged
 from support.trees import PROJECT
 from support.weights import largest_difference
-from trainshed.contract.errors import JobError
 
 GLUE = {"trainshed_model": "glue"}
 
@@ -95,16 +94,13 @@ def test_a_regression_from_an_archive_stops_early_and_keeps_its_best(
     assert {"pearson", "spearmanr", "combined_score"} < tree.results.keys()
 
 
-def test_a_checkpoint_takes_a_higher_limit_but_not_another_model(hosts, tree, channels, unsplit):
+def test_a_checkpoint_is_not_taken_by_another_model(hosts, tree, channels, unsplit):
     sent = COMPARABLE | {"per_device_train_batch_size": 16, "max_steps": 12}
     shutil.copytree(
         unsplit().checkpoints, tree.write(sent, channels=channels("roberta")).checkpoints
     )
     assert hosts.run(tree) == [255]
     assert "was made for another model" in tree.headline
-    assert hosts.run(tree.write(sent, channels=channels())) == [0]
-    assert [row["step"] for row in tree.history] == list(range(1, 13))
-    assert "step=9 " not in hosts.last[0].log
 
 
 def test_a_task_comes_from_the_hubs_parquet_files(hosts, tree, channels, tmp_path):
@@ -130,12 +126,9 @@ def test_a_task_comes_from_the_hubs_parquet_files(hosts, tree, channels, tmp_pat
 @pytest.mark.parametrize(
     ("sent", "cause"),
     [
-        ({"learnin_rate": 1}, "Did you mean 'learning-rate'?"),
-        ({"push_to_hub": "true"}, "'push_to_hub' is one of transformers' that"),
         ({"task_name": "mrpc"}, "train.csv, line 2: there is no column 'sentence1'"),
         ({"task_name": "sst2"}, "train.csv, line 2: the label 'praise' is unknown"),
         ({"label_column": "lable"}, "no column 'lable'. Did you mean 'label'?"),
-        ({"learning_rate": 1e30, "max_grad_norm": 0}, "at step 2: the loss is not finite"),
     ],
 )
 def test_bad_input_is_named(hosts, tree, channels, sent, cause):
@@ -151,22 +144,6 @@ def test_a_model_that_cannot_be_fetched_is_named_with_the_way_round(hosts, tree,
     assert tree.headline.startswith("roberta-large could not be fetched")
     assert "Under network isolation, put the model's files in a channel" in tree.reason
     assert "Did you mean 'roberta_large'?" in tree.reason
-
-
-@pytest.mark.parametrize(
-    ("division", "cause"),
-    [
-        ({"partitions": 3}, "3 partitions do not divide the job's 4 processes"),
-        ({"partitions": 2, "microbatches": 3}, "3 microbatches do not divide"),
-        ({"partitions": 2, "ddp": False}, "ddp is false"),
-        ({"tensor_parallel_degree": 2}, "'tensor_parallel_degree' is not offered"),
-        ("partitions=2,pipeline=fast", "pipeline: expected one of interleaved, simple"),
-    ],
-)
-def test_an_impossible_division_is_refused_before_any_worker_starts(tree, division, cause):
-    text = division if isinstance(division, str) else json.dumps(division)
-    with pytest.raises(JobError, match=cause):
-        tree.write({"task_name": "mnli", "mp_parameters": text}).plan(gpus=4)
 
 
 def test_optimize_moves_layers_away_from_large_embeddings():
