@@ -25,7 +25,7 @@ class Metrics:
         self._latest: dict[str, float] = {}
         self._row: dict[str, float] = {}
         self._row_offset = 0
-        self.first_step = step
+        self._first_step = step
         self.format: Callable[[Mapping[str, float]], str] = format_line
         """Makes the log's text of a step's values."""
         self._start = time.monotonic()
@@ -52,9 +52,9 @@ class Metrics:
 
     def progress(self, step: int, last_step: float) -> dict[str, float]:
         """Nothing, if the last step is not known."""
-        if math.isinf(last_step) or step <= self.first_step:
+        if math.isinf(last_step) or step <= self._first_step:
             return {}
-        pace = (time.monotonic() - self._start) / (step - self.first_step)
+        pace = (time.monotonic() - self._start) / (step - self._first_step)
         return {
             "percent_done": round(100 * step / max(step, last_step), 1),
             "seconds_left": round(pace * max(0, last_step - step)),

@@ -1,10 +1,9 @@
 """transformers' training arguments, as the base of a model's options. This imports no framework."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from trainshed.contract.values import boolean, json_object, number, one_of, whole_number
+from trainshed.contract.values import boolean, json_object, names, number, one_of, whole_number
 from trainshed.dispatch.declaration import ChannelUse, option
 
 from ..common_options import CheckpointOptions
@@ -25,22 +24,17 @@ _SCHEDULES = (
     *("linear", "cosine", "cosine_with_restarts", "cosine_with_min_lr", "polynomial"),
     *("constant", "constant_with_warmup", "inverse_sqrt", "warmup_stable_decay"),
 )
+_FSDP_WORDS = ("full_shard", "shard_grad_op", "auto_wrap")
 STRATEGY = one_of("no", "steps", "epoch")
 _COUNT, _POSITIVE, _SHARE = whole_number(1), number(0, exclusive=True), number(0, 1)
 
 
-def _words(*choices: str) -> Callable[[str], frozenset[str]]:
-    def parse(text: str) -> frozenset[str]:
-        plain = text.lower().strip()
-        words = {"true": "full_shard", "false": ""}.get(plain, plain)
-        given = frozenset(
-            filter(None, (word.strip("\"'[]") for word in words.replace(",", " ").split()))
-        )
-        if not given <= set(choices):
-            raise ValueError("any of " + ", ".join(choices))
-        return given
-
-    return parse
+def _fsdp_words(text: str) -> frozenset[str]:
+    plain = text.lower().strip()
+    given = frozenset(names({"true": "full_shard", "false": ""}.get(plain, plain)))
+    if not given <= set(_FSDP_WORDS):
+        raise ValueError("any of " + ", ".join(_FSDP_WORDS))
+    return given
 
 
 @dataclass(frozen=True)
@@ -125,7 +119,7 @@ class Arguments(CheckpointOptions):
     )
     torch_compile: bool = option(boolean, False, "Compile the model.")
     fsdp: frozenset[str] = option(
-        _words("full_shard", "shard_grad_op", "auto_wrap"),
+        _fsdp_words,
         frozenset(),
         "`full_shard` or `shard_grad_op`: shard the model over the ranks, with FSDP2.",
     )
