@@ -29,10 +29,14 @@ from .binarise import binarise, tokenizer_config
 from .bleu import measure_bleu
 from .corpus import CODES, MODEL_SEARCH, Corpus, dictionary_name, open_corpus
 from .declaration import FairseqOptions
-from .flags import Flags, parse_flags, to_configuration
-from .hardware import fit_to_hardware
-from .starting_point import StartingPoint, find_starting_point, require_same_vocabulary
-from .state import batch_size, is_past_limit
+from .flags import Flags, fit_to_hardware, parse_flags, to_configuration
+from .state import (
+    StartingPoint,
+    batch_size,
+    find_starting_point,
+    is_past_limit,
+    require_same_vocabulary,
+)
 from .training import Training
 
 _DATA = "data-bin"

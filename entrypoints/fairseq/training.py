@@ -22,8 +22,7 @@ from ..shared.training.pacing import Due, Schedule
 from ..shared.training.position import Goal
 from ..shared.training.trainable import Evaluation, Outcome, Votes
 from .declaration import FairseqOptions
-from .starting_point import StartingPoint
-from .state import State
+from .state import StartingPoint, State
 
 _WINDOW = "train_inner"
 """fairseq's name for the meters that average over one log interval."""

@@ -7,8 +7,7 @@ from fairseq.optim import adam
 
 from trainshed.contract.errors import JobError
 from trainshed_models.fairseq import flag_policy
-from trainshed_models.fairseq.flags import parse_flags, to_configuration
-from trainshed_models.fairseq.hardware import FusedAdam, fit_to_hardware
+from trainshed_models.fairseq.flags import FusedAdam, fit_to_hardware, parse_flags, to_configuration
 
 MODERN = {"arch": "transformer", "optimizer": "adam", "lr": "1e-3", "max-epoch": 1}
 
