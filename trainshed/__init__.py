@@ -14,20 +14,21 @@ __all__ = [
     "SageMakerJob",
     "Status",
     "attach",
+    "init",
     "request",
     "run",
     "submit",
 ]
 
 if TYPE_CHECKING:
-    from .client.api import attach, request, run, submit
+    from .client.api import attach, init, request, run, submit
     from .client.cloud.job import SageMakerJob
     from .client.handle import LogLine, Status
     from .client.local.run import LocalRun
     from .contract.errors import JobError
 else:
     _MODULES = {
-        **dict.fromkeys(("attach", "request", "run", "submit"), ".client.api"),
+        **dict.fromkeys(("attach", "init", "request", "run", "submit"), ".client.api"),
         **dict.fromkeys(("LogLine", "Status"), ".client.handle"),
         "SageMakerJob": ".client.cloud.job",
         "LocalRun": ".client.local.run",

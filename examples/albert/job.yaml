@@ -15,3 +15,5 @@ hyperparameters:
   warmup_steps: 30
   total_steps: 300
   log_frequency: 50
+sagemaker:
+  instance_type: ml.m5.xlarge

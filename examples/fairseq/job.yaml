@@ -4,7 +4,7 @@ image: trainshed:cpu
 model: fairseq
 hosts: 2
 channels:
-  training: ../../opt_ml/input/data/training # written by make_corpus.py
+  training: data # written by make_corpus.py
 hyperparameters:
   source-lang: de
   target-lang: en
@@ -27,3 +27,5 @@ hyperparameters:
   max-tokens: 300
   max-epoch: 8
   log-interval: 50
+sagemaker:
+  instance_type: ml.m5.xlarge

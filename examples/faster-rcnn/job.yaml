@@ -20,3 +20,5 @@ hyperparameters:
   max_steps: 300
   validate_frequency: 150
   checkpoint_frequency: 150
+sagemaker:
+  instance_type: ml.m5.xlarge

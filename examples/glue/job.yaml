@@ -10,3 +10,5 @@ hyperparameters:
   num_train_epochs: 4
   per_device_train_batch_size: 16
   mp_parameters: {partitions: 2, microbatches: 2}
+sagemaker:
+  instance_type: ml.m5.xlarge

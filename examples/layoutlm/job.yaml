@@ -14,3 +14,5 @@ hyperparameters:
   images_prefix: images
   learning_rate: 3e-3
   num_train_epochs: 10
+sagemaker:
+  instance_type: ml.m5.xlarge

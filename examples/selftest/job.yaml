@@ -4,3 +4,5 @@ model: selftest
 hosts: 3
 hyperparameters:
   seconds: 9
+sagemaker:
+  instance_type: ml.m5.xlarge

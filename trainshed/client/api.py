@@ -17,6 +17,7 @@ from .jobfile.overrides import from_value
 from .local.engine import choose_engine
 from .local.run import LocalRun
 from .local.runner import run_job
+from .project.templates import start_project
 
 Job = str | PathLike[str] | Mapping[str, Any]
 """A job file's path, or its content."""
@@ -25,6 +26,13 @@ _NAME_OR_ARN = re.compile(
     r"(arn:[a-z-]+:sagemaker:(?P<region>[a-z0-9-]+):\d{12}:training-job/)?"
     r"(?P<name>[A-Za-z0-9][A-Za-z0-9-]{0,62})"
 )
+
+
+def init(
+    folder: str | PathLike[str] = ".", template: str | None = None, *, script: str | None = None
+) -> Path:
+    """Writes a project, or only a job file if the folder has a script. Returns the job file."""
+    return start_project(Path(folder), template, script)[0]
 
 
 def run(

@@ -5,9 +5,10 @@ import sys
 from typing import NamedTuple
 
 import click
+from click.shell_completion import CompletionItem
 
 from ... import __version__
-from ...contract.errors import JobError
+from ...contract.errors import JobError, suggest
 from ...contract.verdict import FAILED
 from ..terminal import say
 
@@ -16,17 +17,31 @@ class Listed(NamedTuple):
     module: str
     """The file in this folder that defines the command, under the command's own name."""
     summary: str
+    example: str
+    """What follows the command's name."""
 
 
-COMMANDS = {
-    "run": Listed("rehearse", "Run a job on this machine."),
-    "plan": Listed("rehearse", "Print what each host would run."),
-    "submit": Listed("submit", "Send a job to SageMaker, and follow it."),
-    "status": Listed("jobs", "Print the state of a run or a job."),
-    "logs": Listed("jobs", "Print the logs of a run or a job."),
-    "stop": Listed("jobs", "Stop a run or a job."),
-    "report": Listed("jobs", "Write a page about a run or a job."),
+GROUPS = {
+    "Start a project": {
+        "init": Listed("project", "Write a project, or a job file for your script.", "-t trainer"),
+    },
+    "Train": {
+        "plan": Listed("plan", "Print what each host would run.", "job.yaml --gpus 8"),
+        "run": Listed("rehearse", "Run a job on this machine.", "job.yaml --hosts 2"),
+        "submit": Listed("submit", "Send a job to SageMaker, and follow it.", "job.yaml"),
+    },
+    "Follow a job": {
+        "status": Listed("jobs", "Print the state of a run or a job.", "NAME"),
+        "logs": Listed("jobs", "Print the logs of a run or a job.", "NAME --follow"),
+        "stop": Listed("jobs", "Stop a run or a job.", "NAME"),
+        "report": Listed("jobs", "Write a page about a run or a job.", "NAME -o page.html"),
+    },
+    "Set up your editor and shell": {
+        "schema": Listed("project", "Print the job file's JSON Schema.", "> job.schema.json"),
+        "completion": Listed("completion", "Print a script that completes commands.", "bash"),
+    },
 }
+COMMANDS = {name: listed for group in GROUPS.values() for name, listed in group.items()}
 
 
 class _LazyGroup(click.Group):
@@ -35,14 +50,31 @@ class _LazyGroup(click.Group):
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
-            return None
+            if ctx.resilient_parsing:  # A shell is completing the line.
+                return None
+            ctx.fail(f"No such command {cmd_name!r}.{suggest(cmd_name, COMMANDS)}")
         module = importlib.import_module(f".{COMMANDS[cmd_name].module}", __package__)
         command: click.Command = getattr(module, cmd_name)
+        command.epilog = f"\b\nExample:\n  {_example(cmd_name)}"
         return command
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        with formatter.section("Commands"):
-            formatter.write_dl([(name, listed.summary) for name, listed in COMMANDS.items()])
+        width = max(map(len, COMMANDS))
+        for task, group in GROUPS.items():
+            with formatter.section(task):
+                for name, listed in group.items():
+                    formatter.write(f"  {name:{width}}  {listed.summary}\n")
+                    formatter.write(f"  {'':{width}}    $ {_example(name)}\n")
+
+    def shell_complete(self, ctx: click.Context, incomplete: str) -> list[CompletionItem]:
+        """click's own would load every command, for its summary."""
+        names = [name for name in COMMANDS if name.startswith(incomplete)]
+        items = [CompletionItem(name, help=COMMANDS[name].summary) for name in names]
+        return items + click.Command.shell_complete(self, ctx, incomplete)
+
+
+def _example(name: str) -> str:
+    return f"trainshed {name} {COMMANDS[name].example}".rstrip()
 
 
 @click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})

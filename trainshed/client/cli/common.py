@@ -23,6 +23,7 @@ set_option = click.option(
     help="Change a value of the job file, such as hyperparameters.lr=1e-4.",
 )
 region_option = click.option("--region", help="The AWS region. [default: your AWS profile's]")
+json_option = click.option("--json", "as_json", is_flag=True, help="Print the facts as JSON.")
 
 
 def read_job(

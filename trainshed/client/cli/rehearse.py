@@ -1,17 +1,12 @@
-"""The commands that need only this machine: `run` and `plan`."""
+"""`trainshed run`."""
 
-import os
-import shlex
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import click
 
 from ...contract.errors import JobError
-from ...contract.machine import count_cpus, count_gpus
-from ...contract.secrets import Masker
-from ..jobfile.rehearsal import Rehearsal, container_rehearsal
 from ..local.engine import choose_engine
 from ..local.faults import FAULTS, SECONDS_WITHOUT_CUE, Fault
 from ..local.runner import run_job
@@ -78,25 +73,6 @@ def run(
     sys.exit(folder.facts()["exit_code"])
 
 
-@click.command()
-@job_argument
-@hosts_option
-@set_option
-@click.option(
-    "--gpus",
-    type=click.IntRange(0, 64),
-    help="GPUs on each host. [default: this machine's, divided]",
-)
-def plan(job: Path, hosts: int | None, changes: Sequence[str], gpus: int | None) -> None:
-    """Print each host's processes, arguments and variables for the job file JOB. Start nothing."""
-    file = read_job(job, changes, {"hosts": hosts})
-    all_gpus = count_gpus(os.environ) if gpus is None else gpus * file.hosts
-    rehearsal = container_rehearsal(file, count_cpus(), all_gpus)
-    rehearsal.check()
-    for line in _describe(rehearsal):
-        click.echo(line)
-
-
 def _fault(
     kind: str | None, after: float | None, on_line: str | None, on_checkpoint: bool
 ) -> Fault | None:
@@ -110,39 +86,3 @@ def _fault(
     if after is None:
         after = 0 if has_cue else SECONDS_WITHOUT_CUE
     return Fault(kind, after, on_line, on_checkpoint) if kind else None
-
-
-def _describe(rehearsal: Rehearsal) -> Iterator[str]:
-    """Line by line, since many hosts with many processes make a long text."""
-    secrets = rehearsal.file.secrets
-    for host in rehearsal.hosts:
-        plan = rehearsal.plan(host)
-        if host == rehearsal.hosts[0]:
-            yield f"{rehearsal.file.name}: {plan.program.name}, {plan.shape}"
-            yield from (f"Note: {secrets.text(note)}" for note in plan.notes)
-        yield f"\n{host}"
-        yield f"  folder: {plan.program.folder}"
-        yield f"  command: {_command(plan.program.command, secrets)}"
-        yield "  variables:"
-        # The image decides PATH.
-        shared = {name: value for name, value in plan.variables.items() if name != "PATH"}
-        yield from _assignments(rehearsal.environment() | shared, secrets)
-        for worker in plan.workers:
-            yield f"  process of rank {worker.rank}:"
-            yield from _assignments(worker.variables, secrets)
-        for service in plan.services:
-            yield f"  {service.name}: {_command(service.command, secrets)}"
-            yield from _assignments(service.variables, secrets)
-
-
-def _command(words: Sequence[str], secrets: Masker) -> str:
-    return " ".join(_quote(secrets.text(word)) for word in words)
-
-
-def _assignments(variables: Mapping[str, str], secrets: Masker) -> Iterator[str]:
-    return (f"    {name}={_quote(secrets.text(text))}" for name, text in sorted(variables.items()))
-
-
-def _quote(text: str) -> str:
-    """Control characters are shown, not sent to the terminal."""
-    return shlex.quote(text) if text.isprintable() else repr(text)

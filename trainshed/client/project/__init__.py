@@ -1,0 +1,1 @@
+"""Starting a project: its first job file, and its image."""
