@@ -59,7 +59,7 @@ def report(epoch, **metrics):
     metrics["val_loss"] = cross_entropy(logits, labels[1440:]).item()
     metrics["val_accuracy"] = (logits.argmax(1) == labels[1440:]).float().mean().item()
     values = " ".join(f"{name}={value:.4f}" for name, value in metrics.items())
-    print(f"metrics: step={epoch * len(batches)} epoch={epoch} {values}")
+    print(f"metrics: step={epoch} {values}")
 
 
 def save(epoch):

@@ -1,6 +1,7 @@
 """Fixtures and samples for the client's tests, in unit/ and in process/."""
 
 import datetime
+import json
 import os
 import textwrap
 
@@ -30,6 +31,20 @@ def described(state, *phases, when=THEN, **more):
         "Environment": {"HF_TOKEN": SECRET},
         **more,
     }
+
+
+def price_list(instance_type, **prices):
+    """GetProducts's answer, with a product for each use, such as Train or Host."""
+    products = [
+        {
+            "product": {"attributes": {"usagetype": f"USE1-{use}:{instance_type}"}},
+            "terms": {
+                "OnDemand": {"A": {"priceDimensions": {"B": {"pricePerUnit": {"USD": str(price)}}}}}
+            },
+        }
+        for use, price in prices.items()
+    ]
+    return {"PriceList": list(map(json.dumps, products))}
 
 
 @pytest.fixture(autouse=True)

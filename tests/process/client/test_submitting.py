@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import trainshed
+from support.client import price_list
 from support.containers import IMAGE
 from trainshed import JobError
 from trainshed.client.cloud.streams import GROUP
@@ -101,6 +102,23 @@ def test_train_finds_the_code_where_the_request_says(moto, job, hosts, tree, iso
     endpoint = "http://127.0.0.1:9" if isolated else moto.url
     assert hosts.run(tree.write(sent, channels=channels), AWS_ENDPOINT_URL=endpoint) == [0]
     assert "\nran\n" in hosts.last[0].log
+
+
+def test_sagemaker_gets_the_time_limit_that_max_cost_buys(job, account, stubs, capsys):
+    job["sagemaker"] |= {"max_cost": 4, "spot": True}
+    stubs("pricing").add_response("get_products", price_list("ml.m5.large", Train=2))
+    limits = submit_job(read_job_file(job), stubs.aws).describe()["StoppingCondition"]
+    assert limits == {"MaxRuntimeInSeconds": 7080, "MaxWaitTimeInSeconds": 14160}
+    assert "Cost: $2.00 an hour, and at most $4.00" in capsys.readouterr().err
+
+
+def test_json_gives_the_job_and_calls_an_unknown_price_null(job, command):
+    Path("job.yaml").write_text(json.dumps(job))
+    result = command("submit", "job.yaml", "--json")
+    facts = json.loads(result.stdout)
+    assert trainshed.attach(facts.pop("name"), facts.pop("region")).status().state == "Completed"
+    assert facts == {"hourly_cost": None, "most_cost": None, "max_run": 86_400}
+    assert "Cost: unknown. " in result.stderr
 
 
 def test_data_is_uploaded_once_and_never_changed_under_a_job(moto, account, job, write, capsys):
@@ -279,10 +297,11 @@ def test_a_refusal_is_one_line_with_its_remedy(
 ):
     for name in () if code else ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
         monkeypatch.delenv(name)
+    scripted.answers["GetProducts"] = 200, price_list("ml.m5.large", Train=1)
     scripted.answers["CreateTrainingJob"] = 400, {"__type": code, "message": said}
     write({"job.yaml": "model: glue\nsagemaker: {instance_type: ml.m5.large, output: s3://abc}"})
     result = command("submit", "job.yaml", *["--no-lookups"] * bool(code))
-    (line,) = result.stderr.splitlines()
+    (line,) = [each for each in result.stderr.splitlines() if "Cost: $1.00" not in each]
     assert result.returncode == 255
     assert " ".join(said.split()) in line
     assert remedy in line

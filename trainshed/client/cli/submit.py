@@ -7,10 +7,19 @@ from pathlib import Path
 import click
 
 from ..cloud.aws import Aws
+from ..cloud.cost import estimate
 from ..cloud.description import masked
 from ..cloud.submit import offline_request, submit_job
 from ..terminal import say
-from .common import hosts_option, job_argument, print_json, read_job, region_option, set_option
+from .common import (
+    hosts_option,
+    job_argument,
+    json_option,
+    print_json,
+    read_job,
+    region_option,
+    set_option,
+)
 from .jobs import show_logs
 
 
@@ -24,6 +33,7 @@ from .jobs import show_logs
 )
 @click.option("--detach", "-d", is_flag=True, help="Print the job's name, and do not follow it.")
 @click.option("--no-lookups", is_flag=True, help="Do not ask AWS whether the image and data exist.")
+@json_option
 def submit(
     job: Path,
     hosts: int | None,
@@ -32,16 +42,24 @@ def submit(
     dry_run: bool,
     detach: bool,
     no_lookups: bool,
+    as_json: bool,
 ) -> None:
     """Check the job file JOB, upload what is local, and run it on SageMaker.
 
-    The exit code is the job's. Ctrl-C detaches, and leaves the job running.
+    The exit code is the job's. Ctrl-C detaches, and leaves the job running. --json detaches
+    at once.
     """
     file = read_job(job, changes, {"hosts": hosts, "sagemaker.region": region})
     if dry_run:
         print_json(masked(offline_request(file), file.secrets))
         return
-    submitted = submit_job(file, Aws(file.sagemaker.region), lookups=not no_lookups)
+    aws = Aws(file.sagemaker.region)
+    submitted = submit_job(file, aws, lookups=not no_lookups)
+    if as_json:
+        cost = estimate(file, aws)
+        limits = {"hourly_cost": cost.hourly, "most_cost": cost.most, "max_run": cost.max_run}
+        print_json({"name": submitted.name, "region": aws.region, **limits})
+        return
     if not detach:
         sys.exit(show_logs(submitted, follow=True))
     click.echo(submitted.name)

@@ -66,16 +66,19 @@ class Aws:
             region = region or os.environ.get("AWS_REGION") or None
             self._session = boto3.Session(region_name=region)
             self.region: str | None = self._session.region_name
-        self._clients: dict[str, Any] = {}
+        self._clients: dict[tuple[str, str | None], Any] = {}
+        self.prices: dict[str, float | JobError] = {}
+        """By instance type, so that a list of jobs asks once for each, even in vain."""
 
-    def client(self, service: str) -> Any:
-        if service not in self._clients:
+    def client(self, service: str, other_region: str | None = None) -> Any:
+        key = (service, other_region or self.region)
+        if key not in self._clients:
             with explained(f"connect to {service}"):
                 try:
-                    self._clients[service] = self._session.client(service, config=_CONFIG)
+                    self._clients[key] = self._session.client(*key, config=_CONFIG)
                 except ValueError as error:  # An endpoint or a region that is malformed.
                     raise JobError(f"The AWS settings are wrong: {error}") from None
-        return self._clients[service]
+        return self._clients[key]
 
     def require_region(self) -> str:
         if not self.region:

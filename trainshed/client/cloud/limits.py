@@ -22,6 +22,8 @@ _OPTION_OF_FIELD = {
     "S3OutputPath": "output",
     "KmsKeyId": "kms_key",
     "InstanceType": "instance_type",
+    "InstancePreferences": "instance_type",
+    "TrainingPlanArn": "training_plan",
     "InstanceGroups": "instance_groups",
     "VolumeKmsKeyId": "volume_kms_key",
     "KeepAlivePeriodInSeconds": "keep_alive",

@@ -99,7 +99,7 @@ def _check_image(file: JobFile, target: Target, aws: Aws) -> None:
 
     hint = " Push it: ./build.sh --push does so for trainshed's images."
     thing, content = f"the image {target.image}", None
-    types = list(instance_types(file).values())
+    types = list(instance_types(file))
     with _looking(file, image_keys(file), thing, "ecr:BatchGetImage", hint):
         content = manifest(image["digest"])
         if digests := _digests_by_architecture(content):
@@ -145,7 +145,7 @@ def _check_instances(file: JobFile, target: Target, outlook: Outlook, aws: Aws) 
     may_use_efa = bool(on_gpus and file.hosts > 1 and target.security_groups)
     if not (outlook.refusals or file.sagemaker.volume_kms_key or may_use_efa):
         return
-    for name in sorted(set(instance_types(file).values())):
+    for name in instance_types(file):
         try:
             with explained(f"describe {name}", "ec2:DescribeInstanceTypes"):
                 answer = aws.client("ec2").describe_instance_types(InstanceTypes=[name[3:]])

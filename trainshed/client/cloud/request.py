@@ -53,7 +53,7 @@ def build_request(
         Environment=dict(file.environment),
         InputDataConfig=inputs,
         OutputDataConfig=_present(S3OutputPath=target.output, KmsKeyId=options.kms_key),
-        ResourceConfig=_resources(file),
+        ResourceConfig=_resources(file, target),
         VpcConfig=vpc,
         StoppingCondition={
             "MaxRuntimeInSeconds": options.max_run,
@@ -95,18 +95,20 @@ def _own_folder(choice: bool | str, target: Target, name: str) -> str | None:
     return target.under_output(target.job_name, name) if choice else None
 
 
-def _resources(file: JobFile) -> dict[str, Any]:
+def _resources(file: JobFile, target: Target) -> dict[str, Any]:
     options = file.sagemaker
     groups = [
         {"InstanceGroupName": name, "InstanceType": each.instance_type, "InstanceCount": each.hosts}
         for name, each in options.instance_groups.items()
     ]
+    preferences = [{"InstanceType": name} for name in options.instance_type]
     return _present(
-        InstanceType=options.instance_type,
+        **(preferences[0] if len(preferences) == 1 else {"InstancePreferences": preferences}),
         InstanceCount=None if groups else file.hosts,
         InstanceGroups=groups,
         VolumeSizeInGB=options.volume_gb,
         VolumeKmsKeyId=options.volume_kms_key,
+        TrainingPlanArn=target.training_plan,
         KeepAlivePeriodInSeconds=options.keep_alive,
     )
 

@@ -36,21 +36,22 @@ class Outlook(NamedTuple):
     """By the number of GPUs on a host that would bring each about."""
 
 
-def instance_types(file: JobFile) -> dict[Keys, str]:
+def instance_types(file: JobFile) -> dict[str, Keys]:
+    """Each that the job may get, in the order of preference, with the key that names it."""
     options = file.sagemaker
     if options.instance_type:
-        return {("sagemaker", "instance_type"): options.instance_type}
+        return dict.fromkeys(options.instance_type, ("sagemaker", "instance_type"))
     return {
-        ("sagemaker", "instance_groups", name, "instance_type"): group.instance_type
+        group.instance_type: ("sagemaker", "instance_groups", name, "instance_type")
         for name, group in options.instance_groups.items()
     }
 
 
 def training_types(file: JobFile) -> list[str]:
     """The instance types of the hosts that train."""
-    chosen = file.sagemaker.training_groups
-    types = instance_types(file).items()
-    return [each for keys, each in types if not chosen or keys[-2] in chosen or len(keys) == 2]
+    options = file.sagemaker
+    chosen = [options.instance_groups[name].instance_type for name in options.training_groups]
+    return chosen or list(instance_types(file))
 
 
 def has_gpus(instance_type: str) -> bool:
@@ -106,7 +107,7 @@ def check_target(file: JobFile, target: Target) -> None:
     assert image
     if image["repository"].rpartition("/")[2] == "trainshed":
         _check_our_image(file, target.image, tag_words=(image["tag"] or "").split("-"))
-    for name in sorted(set(instance_types(file).values())):
+    for name in instance_types(file):
         if name.startswith((_K80, V100)):
             say(
                 f"Warning: AWS has retired {name}'s family from EC2, so the job may never get a "
@@ -117,7 +118,7 @@ def check_target(file: JobFile, target: Target) -> None:
 def check_image(file: JobFile, architectures: Sequence[str], build: str = "") -> None:
     """`build` is known only of trainshed's own images: cpu, or the version of CUDA."""
     has_cuda = build not in ("", "cpu")
-    for keys, name in instance_types(file).items():
+    for name, keys in instance_types(file).items():
         if architecture(name) not in architectures:
             problem = (
                 f"{name} runs {architecture(name)} images, and this one is for "
@@ -159,6 +160,16 @@ def _conflicts(file: JobFile) -> Iterator[tuple[str, str]]:
     options = file.sagemaker
     if bool(options.instance_type) == bool(options.instance_groups):
         yield "instance_type", "give either sagemaker.instance_type or sagemaker.instance_groups."
+    if len(set(options.instance_type)) < len(options.instance_type):
+        yield "instance_type", "name each instance type only once."
+    if options.spot and options.instance_type[1:]:
+        yield "spot", "SageMaker takes a list of instance types only for a job that is not spot."
+    if options.training_plan and options.instance_type[1:]:
+        yield "training_plan", "a training plan has one instance type. Name only that."
+    if options.training_plan and options.spot:
+        yield "spot", "a training plan's instances are reserved, so they cannot be spot."
+    if options.training_plan and options.max_cost:
+        yield "max_cost", "a training plan is paid for in advance. Limit the job with max_run."
     if options.max_run > _MAX_RUN:
         yield "max_run", "SageMaker runs a job for at most 28 days."
     if options.spot and not options.checkpoints:

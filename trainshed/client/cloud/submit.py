@@ -1,5 +1,6 @@
 """`trainshed submit`: checks a job, uploads what is local, and creates the training job."""
 
+import dataclasses
 import tempfile
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from ..source.code import gathered_code, pack
 from ..source.files import Files, amount, channel_files, total_bytes
 from ..terminal import say
 from .aws import Aws, Busy, Unreachable, explained
+from .cost import estimate
 from .job import SageMakerJob
 from .limits import check_limits
 from .lookups import ensure_default_bucket, look_up
@@ -25,6 +27,8 @@ _DATA_FOLDER = "trainshed-data"
 def offline_request(file: JobFile) -> Request:
     """The request, with no credentials and no network. So code that is elsewhere stays unseen."""
     target, outlook = _check(file, Aws(file.sagemaker.region), offline=True)
+    if file.sagemaker.max_cost:
+        say("Note: the price is not asked for, so max_cost has not shortened this time limit.")
     if isinstance(file.source, Path):
         with gathered_code(file) as (_, code):
             _weigh_source(file, code)
@@ -33,12 +37,15 @@ def offline_request(file: JobFile) -> Request:
 
 def submit_job(file: JobFile, aws: Aws, *, lookups: bool = True) -> SageMakerJob:
     target, outlook = _check(file, aws, offline=False)
-    kms_key = file.sagemaker.kms_key
+    cost = estimate(file, aws)
+    options = file.sagemaker.model_copy(update={"max_run": cost.max_run})
+    file, kms_key = dataclasses.replace(file, sagemaker=options), options.kms_key
     with gathered_code(file) as (_, code):
         _weigh_source(file, code)
         data = _local_data(file)
         if lookups:
             look_up(file, target, outlook, aws)
+        say(f"Cost: {cost}")
         uploads = _destinations(file, target, data)
         request = _request(file, target, outlook, uploads)
         if not file.sagemaker.output:

@@ -32,6 +32,7 @@ class Target:
     role: str
     image: str
     output: str
+    training_plan: str | None
     subnets: tuple[str, ...]
     security_groups: tuple[str, ...]
     file_systems: Mapping[str, str]
@@ -52,7 +53,10 @@ def find_target(file: JobFile, aws: Aws, *, offline: bool) -> Target:
         say(f"Note: no region is set, so {_NO_REGION} stands in for it.")
     region = (aws.region or _NO_REGION) if offline else aws.require_region()
     role = _role(file, aws, offline)
-    account = role.split(":")[4]
+    _, partition, _, _, account, *_ = role.split(":")
+    plan = options.training_plan
+    if plan and not plan.startswith("arn:"):
+        plan = f"arn:{partition}:sagemaker:{region}:{account}:training-plan/{plan}"
     return Target(
         job_name=unique_name(file.name),
         region=region,
@@ -60,6 +64,7 @@ def find_target(file: JobFile, aws: Aws, *, offline: bool) -> Target:
         role=role,
         image=_image(file, account, region),
         output=options.output or f"s3://sagemaker-{region}-{account}/",
+        training_plan=plan,
         subnets=_or_variable(options.subnets, "SAGEMAKER_SUBNET_IDS"),
         security_groups=_or_variable(options.security_groups, "SAGEMAKER_SECURITY_GROUP_IDS"),
         file_systems=_file_systems(file),

@@ -14,7 +14,7 @@ from pydantic import AfterValidator, BeforeValidator, ValidationInfo
 
 from ...contract.errors import suggest
 from ...contract.hyperparameters import fits_in_argument
-from ...contract.values import boolean, names, one_of, whole_number
+from ...contract.values import boolean, names, number, one_of, whole_number
 from ...dispatch.distribution import DISTRIBUTION_KEYS
 from .document import NOT_A_MAPPING, Document, Keys, Unquoted, Value, is_null
 
@@ -53,6 +53,13 @@ def _seconds(text: str) -> int:
     if not found:
         raise ValueError("a time such as 3600, 90m, 12h or 5d")
     return round(float(found[1]) * _SECONDS_IN[found[2] or "s"])
+
+
+def _dollars(text: str) -> float:
+    try:
+        return number(0, exclusive=True)(text.strip().removeprefix("$"))
+    except ValueError:
+        raise ValueError("US dollars, such as 25 or 2.50") from None
 
 
 def s3_uri(text: str) -> str:
@@ -282,15 +289,17 @@ class InstanceGroup(Section):
 class SageMakerOptions(Section):
     """docs/sagemaker.md describes each one. Times are in seconds."""
 
-    instance_type: str | None = None
+    instance_type: Names = ()
     instance_groups: dict[str, InstanceGroup] = {}
     training_groups: Names = ()
+    training_plan: str | None = None
     role: str | None = None
     image: str | None = None
     region: str | None = None
     output: S3Uri | None = None
     volume_gb: Annotated[int, _parsed_by(whole_number(1), int)] = 30
     max_run: Seconds = DAY
+    max_cost: Annotated[float, _parsed_by(_dollars, float | str)] | None = None
     max_pending: Seconds | None = None
     spot: Switch = False
     max_wait: Seconds | None = None

@@ -9,9 +9,10 @@ import yaml
 
 from ...contract.code import find_entry
 from ...contract.errors import JobError
+from ...contract.hyperparameters import Hyperparameters
 from ...contract.imports import reachable_sources
 from ...contract.layout import Layout
-from ...contract.secrets import without_evident_secrets
+from ...contract.secrets import find_secrets
 from .scripts import Option, options_in, parse
 
 _DISTRIBUTIONS = (
@@ -157,8 +158,8 @@ def _can_be_copied(name: str, value: Any) -> bool:
     """Text that looks like JSON would be decoded on its way, and no secret belongs in a job."""
     if isinstance(value, str):
         is_word = _WORD.fullmatch(value) and value.lower() not in _LITERALS
-        assignment = f"{name}={value}"
-        return bool(is_word) and without_evident_secrets(assignment) == assignment
+        secrets = find_secrets(Hyperparameters({name: value}), {})
+        return bool(is_word) and secrets.text(value) == value
     return isinstance(value, int) or (isinstance(value, float) and math.isfinite(value))
 
 

@@ -113,6 +113,7 @@ def _flag(names: list[str], keywords: dict[str, ast.expr], is_click: bool) -> Op
     is_plain = (
         can_be_given
         and fits
+        and kind != "bool"  # bool("False") is true.
         and given.keys().isdisjoint({"action", "nargs", "multiple", "envvar"})
         and not (isinstance(choices, list | tuple) and default not in choices)
     )
