@@ -27,6 +27,8 @@ class Job(NamedTuple):
     """What SDK v3 says in its own channel, which is all that its tuner sends."""
     requirements: str | None = None
     """The requirements file that SDK v3 names there."""
+    keeps_checkpoints: bool = False
+    """Whether the request has a CheckpointConfig. SageMaker makes the folder only then."""
 
     @property
     def script(self) -> str | None:
@@ -51,8 +53,8 @@ class Job(NamedTuple):
         would be on its small root disk. The model folder and /tmp are on the job's volume.
         """
         layout = self.layout
-        is_given = layout.checkpoint_config.exists() or os.path.lexists(self.checkpoints)
-        if is_given or os.path.ismount(layout.root) or not os.path.ismount(layout.model):
+        is_on_volume = os.path.ismount(layout.root) or not os.path.ismount(layout.model)
+        if self.keeps_checkpoints or is_on_volume:
             return self.checkpoints
         name = os.path.basename(self.environment.get("TRAINING_JOB_NAME", ""))
         return Path(self.environment.get("TMPDIR") or "/tmp", f"checkpoints-{name or 'job'}")
@@ -86,6 +88,7 @@ def read_job(layout: Layout, environment: Mapping[str, str]) -> Job:
         driver_distribution=_read_driver_file(layout, "distributed.json"),
         requirements=str(_read_driver_file(layout, "sourcecode.json").get("requirements") or "")
         or None,
+        keeps_checkpoints=layout.checkpoint_config.exists() or os.path.lexists(layout.checkpoints),
     )
 
 

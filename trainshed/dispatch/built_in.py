@@ -63,7 +63,7 @@ def built_in_program(job: Job, machine: Machine) -> Program:
         variables={
             **distribution.variables,
             builtin_protocol.CHECKPOINTS_VARIABLE: str(job.built_in_checkpoints),
-            builtin_protocol.MISMATCH_VARIABLE: job.settings.on_checkpoint_mismatch,
+            builtin_protocol.MISMATCH_VARIABLE: job.settings.on_checkpoint_mismatch or "refuse",
             builtin_protocol.TENSORBOARD_VARIABLE: str(job.layout.tensorboard),
             builtin_protocol.START_TIMEOUT_VARIABLE: str(job.settings.start_timeout),
         },

@@ -12,6 +12,7 @@ from ..contract.team import find_team
 from .distribution import Distribution, read_distribution, requested_processes
 from .fitting import fit_to_code
 from .program import Program
+from .resume import resume_variables
 
 LAUNCHERS = Path(__file__).parent.parent / "launchers"
 """Small programs that run in the workers' Python, and so are started by their paths."""
@@ -63,6 +64,7 @@ def script_program(job: Job, machine: Machine, script: str, entry: Entry | None)
         folder=folder,
         variables={
             **distribution.variables,
+            **resume_variables(job),
             "PYTHONPATH": os.pathsep.join(map(str, [*path, *filter(None, [inherited])])),
         },
         notes=notes,

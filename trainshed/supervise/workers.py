@@ -196,7 +196,7 @@ class Workers:
             return remains
         files, refusal = process.files, process.files.refusal()
         is_script = isinstance(process, ScriptWorker)
-        account = read_own_failure(job.layout) if is_script else refusal or files.failure()
+        account = refusal or (read_own_failure(job.layout) if is_script else files.failure())
         return remains._replace(
             kind="script" if is_script else "model",
             rank=process.rank,

@@ -16,6 +16,7 @@ from ...contract.layout import Layout
 from ...contract.machine import Machine
 from ...contract.settings import read_settings
 from ...dispatch.plan import Plan, make_plan
+from ...dispatch.resume import VARIABLE
 from .job_file import JobFile
 from .schema import ChannelSource
 
@@ -81,6 +82,10 @@ class Rehearsal:
 
     def environment(self) -> dict[str, str]:
         variables = {"TRAINING_JOB_NAME": self.file.name}
+        # A rehearsal always has the checkpoint folder, which SageMaker would not make.
+        lacks_folder = self.file.script and not self.file.sagemaker.checkpoints
+        if lacks_folder and VARIABLE not in self._plan(self.hosts[0], {}).variables:
+            variables["TRAINSHED_AUTO_RESUME"] = "false"
         if len(self.hosts) > 1:
             # Each host believes that it has all the cores, and more threads than cores is slow.
             world_size = self._plan(self.hosts[0], {}).world_size
@@ -113,6 +118,7 @@ class Rehearsal:
                 settings=read_settings(hyperparameters, environment),
                 checkpoints=layout.checkpoints,
                 environment=environment,
+                keeps_checkpoints=bool(self.file.sagemaker.checkpoints),
             )
             return make_plan(job, self.machine, self.file.entry)
         except JobError as error:

@@ -15,8 +15,9 @@ from ..terminal import say
 from .channels import channel_folders, feeding
 from .engine import Engine
 from .faults import Fault, Phase
-from .folder import RunFolder
+from .folder import RunFolder, files_in
 from .following import Following, Syncing
+from .repeats import account_of_repeats, read_life
 
 
 def run_job(
@@ -85,8 +86,12 @@ class _Runner:
         elif fault and fault.resumes and not following.was_interrupted and not self.problems:
             say("Resuming on new hosts, which have only the checkpoints.")
             folder.forget_secrets(rehearsal)
+            before = read_life(folder.log(rehearsal.hosts[0]))
+            had_checkpoints = bool(files_in(folder.checkpoints))
             folder.prepare(rehearsal, self.code)
             self.run(fault=None)
+            after = read_life(folder.log(rehearsal.hosts[0]))
+            say(account_of_repeats(before, after, had_checkpoints))
             return
         self._conclude(exit_codes)
 

@@ -4,7 +4,9 @@ Each is made just after its module is imported, so it reaches whichever copy of 
 image or the requirements bring, and costs a script that does not use the library nothing.
 """
 
+import os
 import sys
+import time
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -25,12 +27,36 @@ ADAPTERS = {
     "torch.distributed.rendezvous": ("joining", "keep_groups_apart"),
     "torch.distributed.elastic.rendezvous.static_tcp_rendezvous": ("joining", "share_the_store"),
     "mpi4py.MPI": ("joining", "refuse_a_world_of_one"),
+    "transformers.trainer": ("resume", "watch_trainer"),
+    "lightning.pytorch.trainer.trainer": ("resume", "watch_lightning"),
+    "pytorch_lightning.trainer.trainer": ("resume", "watch_lightning"),
+    "keras.src.models.model": ("resume", "watch_keras"),
+    "tf_keras.src.engine.training": ("resume", "watch_keras"),
+    "keras.src.engine.training": ("resume", "watch_keras"),
+    "keras.engine.training": ("resume", "watch_keras"),
 }
 """For each module, the file here and the function in it that gets the module."""
+STARTED = time.time()
 
 
 def install() -> None:
     sys.meta_path.insert(0, _Finder())
+    sys.meta_path.append(_OwnPackage())
+    if os.path.isdir(os.environ.get("JOB_AUTO_RESUME_FOLDER", "")):
+        from .resume import hide_checkpoints
+
+        hide_checkpoints()
+
+
+class _OwnPackage:
+    """Lets a Python that lacks trainshed import the job's, but nothing that lies beside it."""
+
+    def find_spec(self, name: str, *place: "Any") -> "ModuleSpec | None":
+        if name != "trainshed":
+            return None
+        from importlib.machinery import PathFinder
+
+        return PathFinder.find_spec(name, [__file__.rsplit(os.sep, 5)[0]])
 
 
 class _Finder:
