@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+from pathlib import Path
 
 A100, V100 = ("8.0", "NVIDIA A100-SXM4-40GB"), ("7.0", "Tesla V100-SXM2-16GB")
 TORCH_13 = {"framework": "torch", "cuda": 13, "binaries": [75, 80, 86, 90, 100, 120], "ptx": []}
@@ -50,4 +51,11 @@ def write_infiniband(sysfs, name, vendor="0x1d0f", device="0xefa1", **counters):
     for path, content in files.items():
         (folder / path).parent.mkdir(parents=True, exist_ok=True)
         (folder / path).write_text(f"{content}\n")
+    return folder
+
+
+def write_nvml(folder):
+    source = Path(__file__).with_name("nvml.c")
+    command = ["gcc", "-shared", "-fPIC", source, "-o", folder / "libnvidia-ml.so.1"]
+    subprocess.run(command, check=True)
     return folder

@@ -14,12 +14,20 @@ BY_TYPE = {
     str: st.text(max_size=20),
     int: st.integers(0, 65535),
     bool: st.booleans(),
+    float: st.floats(0, 1),
     list: st.lists(st.integers(0, 99), min_size=1, max_size=3),
     dict: st.dictionaries(
         st.text(max_size=9), st.lists(st.integers(0, 99), min_size=1), max_size=3
     ),
 }
-BY_NAME = {"exit_code": st.integers(1, 255), "key": st.sampled_from(["", "ssh-ed25519 AAAA+/="])}
+PLACES = st.lists(st.just(["data", "decode", "data.py", 41, 7, 0.5]), max_size=2)
+BY_NAME = {
+    "exit_code": st.integers(1, 255),
+    "key": st.sampled_from(["", "ssh-ed25519 AAAA+/="]),
+    "places": PLACES,
+    "loader_places": PLACES,
+    "calls": st.lists(st.just([0, "gloo:0", [0, 1], 9, "barrier", "", 1800, True]), max_size=2),
+}
 MESSAGES = st.sampled_from(messages.Notice) | st.one_of(
     st.builds(
         kind,

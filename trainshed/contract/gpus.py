@@ -7,7 +7,7 @@ import subprocess
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from .errors import JobError
 
@@ -15,6 +15,8 @@ _DRIVER_TIMEOUT = 120
 _NO_DEVICES = 6
 """nvidia-smi's exit code."""
 _START_CUDA = "import ctypes; print(ctypes.CDLL('libcuda.so.1').cuInit(0))"
+
+T = TypeVar("T")
 
 
 class Gpu(NamedTuple):
@@ -69,7 +71,7 @@ def find_gpus(environment: Mapping[str, str]) -> Gpus:
             present[uuid] = Gpu(name, int(digits) if digits.isdecimal() else None)
     if not present:
         return Gpus(problem="No devices were found", are_missing=True)
-    return Gpus(_visible(present, environment.get("CUDA_VISIBLE_DEVICES")), driver)
+    return Gpus(visible_among(present, environment.get("CUDA_VISIBLE_DEVICES")), driver)
 
 
 def read_cuda_build(python: str) -> CudaBuild | None:
@@ -95,7 +97,8 @@ def forward_compatibility_problem(folder: Path) -> str:
     return "" if result == "0" else f"forward compatibility fails here (cuInit: {last_line})"
 
 
-def _visible(present: Mapping[str, Gpu], chosen: str | None) -> tuple[Gpu, ...]:
+def visible_among(present: Mapping[str, T], chosen: str | None) -> tuple[T, ...]:
+    """`present` is by UUID, and `chosen` is CUDA_VISIBLE_DEVICES."""
     if chosen is None:
         return tuple(present.values())
     in_order, visible = list(present.values()), []

@@ -8,8 +8,21 @@ from typing import Any, Literal
 
 FORMAT = 1
 
+PARTS = {
+    "hosts": "waiting for hosts",
+    "installing": "fetching and installing",
+    "starting": "start-up",
+    "computing": "computing",
+    "data": "waiting for data",
+    "ranks": "waiting for other ranks",
+    "saving": "saving",
+    "repeated": "repeated after a restart",
+    "unknown": "unknown",
+}
+"""Of a host's time, with their names for people."""
+
 EventKind = Literal[
-    "note", "ready", "started", "exited", "stopping", "restart", "failure", "warning"
+    "note", "ready", "started", "exited", "stopping", "restart", "failure", "warning", "finding"
 ]
 
 
@@ -48,6 +61,28 @@ class WorkerEntry:
 
 
 @dataclass
+class FindingEntry:
+    time: float
+    kind: str
+    text: str
+    """The evidence, and what to do."""
+    host: str
+    ranks: list[int]
+    function: str
+    """Each of these three is empty where it does not apply."""
+
+
+@dataclass
+class Account:
+    seconds: float
+    parts: dict[str, float]
+    """Seconds under each key of PARTS. They add up to `seconds`."""
+    is_exact: bool
+    """Whether the ranks timed themselves. Otherwise they were sampled."""
+    mfu: float | None
+
+
+@dataclass
 class Record:
     format: int
     host: str
@@ -64,3 +99,10 @@ class Record:
     workers: list[WorkerEntry]
     peak_memory_kib: dict[str, int]
     verdict: dict[str, Any]
+    # Version 0.1.0 stored none of what follows.
+    account: Account | None = None
+    findings: list[FindingEntry] = field(default_factory=list)
+    usage: dict[str, list[float | None]] = field(default_factory=dict)
+    """Columns of readings, one of which is `time`."""
+    profile: dict[str, float] = field(default_factory=dict)
+    """The seconds in each stack, summed over this host's ranks."""

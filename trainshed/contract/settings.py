@@ -34,7 +34,8 @@ class Settings:
     background_timeout: float = _setting(3600.0, duration)
     silence_timeout: float = _setting(45.0, whole_number(1, 10**7))
     hang_warning: float = _setting(1800.0, _duration_or_off)
-    hang_timeout: float = _setting(0.0, _duration_or_off)
+    hang_timeout: float | None = _setting(None, _duration_or_off)
+    """Unless the job sets it, supervise/monitor/hangs.py decides, and spares what is in doubt."""
     max_restarts: int = _setting(0, whole_number(0, 1000))
     on_checkpoint_mismatch: str | None = _setting(None, one_of("refuse", "start_over", "resume"))
     auto_resume: bool | None = _setting(None, boolean)

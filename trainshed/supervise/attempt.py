@@ -13,7 +13,7 @@ from .aftermath import Aftermath, warn_of_host
 from .diagnose.failure import Failure
 from .events import LaunchEvent, NamesAwaited, Signalled
 from .journal import Journal
-from .link.messages import Finished, Left, Message, Notice, Sampled, Start
+from .link.messages import Finished, LeastBlocked, Left, Message, Notice, Sampled, Saved, Start
 from .process.child import Process, Role
 from .process.stop_styles import stop_style
 from .process.tree import send
@@ -103,6 +103,8 @@ class Attempt:
                 self._begin(order)
             case Notice.SAMPLE:
                 self._workers.sample(self._running)
+            case LeastBlocked() | Saved():
+                self._workers.watch.hear(order)
             case Notice.STOP:
                 self.stop("Another host was told to stop")
             case Notice.ABORT:
@@ -133,6 +135,7 @@ class Attempt:
     def tick(self) -> None:
         """At each heartbeat."""
         self._check_progress()
+        self._report_news()
         if self.ending:
             return
         # A trainer that has failed but cannot exit would keep its launcher waiting for ever.
@@ -161,6 +164,8 @@ class Attempt:
                 self._become_ready()
             case Phase.RUNNING | Phase.ENDING if not self._is_busy:
                 self.phase = Phase.FINISHED
+                self._workers.watch.end(has_succeeded=not self.ending and not self._failing)
+                self._report_news()
                 if not self.ending and not self._failing:
                     warn_of_host(self._workers, self._started, self._journal)
                 self._report_finished()
@@ -208,6 +213,7 @@ class Attempt:
     def make_way(self) -> "Attempt":
         """Returns the next attempt, which gets ready once nothing of this one is left."""
         self._release()
+        self._workers.watch.end(has_succeeded=False)
         self._journal.remember(f"Restart {self._journal.restarts} begins.", "restart")
         return Attempt(self._workers, self._journal, self._report)
 
@@ -260,6 +266,10 @@ class Attempt:
         self.phase = max(self.phase, Phase.ENDING)
         for process in self._children.running(Role.SETUP):
             process.signal_group(signal.SIGTERM, self._settings.failure_grace)
+
+    def _report_news(self) -> None:
+        for message in self._workers.watch.news():
+            self._report(message)
 
     def _report_finished(self) -> None:
         self._report(Finished(has_model(self._workers.job.layout)))

@@ -15,9 +15,18 @@ from .attempt import Attempt, Ending
 from .diagnose.failure import Failure, Failures, failure_at, signal_name
 from .events import Event, Inbox, Signalled
 from .journal import Journal
-from .leader import LATECOMER_WAIT, STOPPED_LATECOMER_WAIT, Effect, KeepStacks, Leader, Send, Warn
+from .leader import (
+    LATECOMER_WAIT,
+    STOPPED_LATECOMER_WAIT,
+    Announce,
+    Effect,
+    KeepStacks,
+    Leader,
+    Send,
+    Warn,
+)
 from .link.connection import Joined, Link, LinkEvent, Lost, Received
-from .link.messages import Finished, Message, Notice, Restart
+from .link.messages import Finding, Finished, Message, Notice, Restart
 from .log import say
 from .monitor.hangs import check_interval
 from .workers import Workers
@@ -113,6 +122,8 @@ class Host:
         match message:
             case Verdict():
                 self._conclude(message)
+            case Finding() if not self._leader:
+                self._journal.add_finding(message, is_logged=False)
             case Restart(reason) if self._attempt:
                 self._journal.restarts += 1
                 count = f"{self._journal.restarts} of {self._settings.max_restarts}"
@@ -146,6 +157,8 @@ class Host:
                 self._link.send(host, message)
             case Warn(text):
                 self._journal.warn(text)
+            case Announce(finding):
+                self._journal.add_finding(finding, is_logged=True)
             case KeepStacks(stacks, failure):
                 self._journal.stacks = stacks
                 if failure:

@@ -6,8 +6,9 @@ import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from ..contract.record import Event, EventKind, FailureEntry
+from ..contract.record import Event, EventKind, FailureEntry, FindingEntry
 from .diagnose.failure import Failure
+from .link.messages import Finding
 from .log import masked, say
 
 _MOST_EVENTS = 5000
@@ -19,6 +20,7 @@ class Journal:
         self.timeline: list[Event] = []
         self.failures: dict[str, FailureEntry] = {}
         self.warnings: list[str] = []
+        self.findings: list[FindingEntry] = []
         self.stacks = ""
         self.restarts = 0
         self._events_file = events_file
@@ -45,6 +47,13 @@ class Journal:
         for warning in map(masked, warnings):
             if warning not in self.warnings:
                 self.warnings.append(warning)
+
+    def add_finding(self, finding: Finding, is_logged: bool) -> None:
+        """Every host's record has it, and one host's log."""
+        topic, text, host, ranks, function = finding
+        now = round(time.time(), 3)
+        self.findings.append(FindingEntry(now, topic, masked(text), host, ranks, masked(function)))
+        (self.tell if is_logged else self.remember)(f"Finding: {text}", "finding")
 
     def add_failure(self, failure: Failure, detail: str) -> bool:
         """Whether this is the first that is heard from its source."""

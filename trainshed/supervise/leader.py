@@ -6,15 +6,32 @@ what is to be done, so the same events always lead to the same end.
 
 import enum
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 from ..contract.settings import Settings
 from ..contract.verdict import MAX_REASON_LENGTH, STOPPED, Verdict
 from .diagnose.failure import Failure, Failures, clip, name_hosts, name_ranks
 from .link.connection import Joined, LinkEvent, Lost, Received
-from .link.messages import Finished, Left, Message, Notice, Ready, Restart, Sampled, Start
+from .link.messages import (
+    Finding,
+    Finished,
+    LeastBlocked,
+    Left,
+    Message,
+    Notice,
+    RankSlice,
+    Ready,
+    Restart,
+    Sampled,
+    Saved,
+    Start,
+    Unfit,
+)
 from .monitor.hangs import Hang, HangWatch
+
+if TYPE_CHECKING:
+    from .monitor.review import Review
 
 LATECOMER_WAIT = 30.0
 """How long a job that has already failed waits to tell the hosts that have not yet arrived."""
@@ -23,6 +40,9 @@ REPORT_MARGIN = 5.0
 """What a host gets, beyond its workers' grace, to kill them and report."""
 ECHO_WAIT = 1.0
 """After only a broken connection, the rank that broke it gets this long to say why."""
+BLOCKAGE_HOLDS = 60.0
+"""If torch gives up on a collective this soon after it was seen to wait, it is the same one."""
+_TIMED_OUT = "A collective timed out"
 
 
 class Send(NamedTuple):
@@ -40,7 +60,11 @@ class KeepStacks(NamedTuple):
     """If the hang ends the attempt."""
 
 
-Effect = Send | Warn | KeepStacks
+class Announce(NamedTuple):
+    finding: Finding
+
+
+Effect = Send | Warn | KeepStacks | Announce
 
 
 class Phase(enum.Enum):
@@ -63,6 +87,9 @@ class Leader:
         self._restarting: set[str] = set()
         """Until one of these acknowledges the restart, it speaks of the last attempt."""
         self._has_model = False
+        self._reviewer: Review | None = None
+        self._saved_at = 0.0
+        self._broken_gpu = ""
         self._verdict = Verdict(0)
         self._begin_attempt(unfinished=set())
 
@@ -114,8 +141,20 @@ class Leader:
                 self._order(Notice.STOP, self._settings.stop_grace, STOPPED_LATECOMER_WAIT)
             case Notice.RESTARTING:
                 self._restarting.discard(host)
+            case Finding():
+                self._pass_on([message])
+            case Saved(moment) if moment > self._saved_at:
+                self._saved_at = moment
+                self._tell_all(message)
+            case Unfit(text, must_end):
+                self._restarts_left = 0
+                self._broken_gpu = self._broken_gpu or text
+                if must_end:
+                    self._fail(Failure(text))
             case _ if host in self._restarting:
                 pass
+            case RankSlice():
+                self._pass_on(self._findings().add(host, message, self._now))
             case Ready() if self.phase is Phase.GATHERING:
                 self._ready[host] = message
                 if len(self._ready) == len(self._hosts):
@@ -163,6 +202,19 @@ class Leader:
         self._hangs.moved(self._now)
         self._effects += [Send(host, Start(each.port, each.key)) for host, each in firsts.items()]
 
+    def _findings(self) -> "Review":
+        from .monitor.review import Review  # A job that ends at once does not pay for it.
+
+        self._reviewer = self._reviewer or Review()
+        return self._reviewer
+
+    def _pass_on(self, messages: Iterable[Finding | LeastBlocked]) -> None:
+        for message in messages:
+            if isinstance(message, LeastBlocked):
+                self._tell_all(message)
+            elif self._findings().admit(message):
+                self._effects += [Announce(message), *(Send(h, message) for h in self._hosts[1:])]
+
     def _hung(self, hang: Hang) -> None:
         state = "hung" if hang.must_end else "seems to hang"
         reason = f"The job {state}: nothing has moved for {hang.seconds:.0f} s. {hang.places}"
@@ -175,13 +227,15 @@ class Leader:
         if hang.must_end:
             failure = Failure(reason, can_retry=True)
             self._fail(failure)
-        elif self._settings.hang_timeout:
-            self._effects.append(Warn(reason))
         else:
-            self._effects.append(Warn(f"{reason}\ntrainshed_hang_timeout would end it."))
+            self._effects.append(Warn(f"{reason}\n{hang.outlook}".strip()))
         self._effects.append(KeepStacks(hang.stacks, failure))
 
     def _fail(self, failure: Failure) -> None:
+        seen_at, blockage = self._hangs.last_blockage
+        if self._now - seen_at < BLOCKAGE_HOLDS and _TIMED_OUT in failure.reason:
+            reason = clip(f"{blockage}\n{failure.reason}", MAX_REASON_LENGTH)
+            failure = failure._replace(reason=reason)
         self._failures.add(failure, self._now)
         if not failure.is_echo:
             self._abort()
@@ -204,11 +258,15 @@ class Leader:
     def _restart(self) -> None:
         self._restarts_left -= 1
         self._restarting = set(self._hosts)
+        if self._reviewer:
+            self._reviewer.restart()
         self._tell_all(Restart(self._reason()))
         self._begin_attempt(unfinished=set(self._hosts))
 
     def _decide(self) -> None:
         self.phase = Phase.DECIDED
+        if self._reviewer:
+            self._pass_on(self._reviewer.conclude())
         if self._orders and self._orders[0] is Notice.STOP:
             self._verdict = Verdict(STOPPED)
         elif self._failures:
@@ -223,6 +281,8 @@ class Leader:
         from .diagnose import remedies
 
         cause = self._failures.cause
+        if self._broken_gpu and cause.reason != self._broken_gpu:
+            return clip(f"{self._broken_gpu}\n{cause.reason}", MAX_REASON_LENGTH)
         if cause.is_echo and self._left:
             ranks = name_ranks(rank for own in self._left.values() for rank in own)
             who = f"{ranks} on {name_hosts(self._left)}"

@@ -20,6 +20,7 @@ from .journal import Journal
 from .link.connection import Link
 from .link.sockets import find_own_name
 from .log import hide, masked, say
+from .monitor.account import describe
 from .process.worker import WorkerProcess
 from .workers import Workers
 
@@ -76,6 +77,8 @@ def _write_record(workers: Workers, journal: Journal, verdict: Verdict) -> None:
         for each in workers.children.all
         if isinstance(each, WorkerProcess)
     ]
+    account = workers.watch.account()
+    say(describe(account))
     record = Record(
         format=FORMAT,
         host=job.cluster.current_host,
@@ -105,6 +108,10 @@ def _write_record(workers: Workers, journal: Journal, verdict: Verdict) -> None:
             "largest_worker": max((entry.peak_memory_kib for entry in entries), default=0),
         },
         verdict={"outcome": verdict.outcome, **verdict._asdict()},
+        account=account,
+        findings=journal.findings,
+        usage=workers.watch.usage(),
+        profile=workers.watch.profile(),
     )
     path = job.layout.record(record.host)
     try:

@@ -24,6 +24,7 @@ from .launch.direct import Direct
 from .link.messages import Ready
 from .link.sockets import in_background, is_loopback, usable_interfaces, wait_for_names
 from .log import masked, say
+from .monitor.watch import Watch
 from .process.child import Process, Role
 from .process.rank_files import PATH_VARIABLE, PREFIX_VARIABLE, RankFiles
 from .process.reaper import Children
@@ -52,6 +53,8 @@ class Workers:
         self.children = Children(self._workspace.folder)
         self.launch: Direct | Mpi = Direct()
         self.nccl: NcclWatch | None = None
+        gpu = next((each.name for each in machine.gpu_details.visible), "")
+        self.watch = Watch(job, self._workspace, journal, gpu)
         self._sampler: Sampler | None = None
         self._entry: Entry | None = None
         self._logged_notes: tuple[str, ...] = ()
@@ -130,6 +133,8 @@ class Workers:
             self.nccl = NcclWatch(self.job, self.plan)
         if sync := start_syncing(self.job, self.plan):
             self.children.add(sync)
+        if gpu_monitor := self.watch.begin(self.plan):
+            self.children.add(gpu_monitor)
         environment, folder = self._environment(master_port), self.plan.program.folder
         for name, command, variables in self.plan.services:
             own = {**environment, **variables}

@@ -38,6 +38,9 @@ SILENT_WORK = {
     "a child process": "subprocess.run([sys.executable, '-c', "
     "'import time\\nfor i in range(50): time.sleep(0.1)'])",
     "another program": "subprocess.run(['timeout', '5', 'sha1sum', '/dev/zero'])",
+    "one native call": "import ctypes; lock, libc = ctypes.c_int(), ctypes.CDLL(None); at = ctypes."
+    "byref(lock)\nlibc.pthread_spin_init(at, 0); libc.pthread_spin_lock(at)\n"
+    "threading.Timer(5, libc.pthread_spin_unlock, [at]).start(); libc.pthread_spin_lock(at)",
     "file output": "for x in 'x' * 50: open('f', 'a').write(x); time.sleep(0.1)",
     "dots": "for x in 'x' * 50: print(end=x, flush=True); time.sleep(0.1)",
 }
@@ -66,7 +69,38 @@ def test_the_odd_rank_and_its_function_are_named(hosts, request, denied):
     assert hosts.run(*trees, python=python) == [255, 255]
     assert trees[0].reason == trees[1].reason
     assert_rank_2_is_named(trees[0], "127.0.0.2")
+    assert "Rank 2 on 127.0.0.2 never arrived at barrier (gloo collective 1)" in trees[0].reason
     assert "distributed_c10d.py" in json.loads(trees[0].record("127.0.0.1").read_text())["stacks"]
+
+
+def test_ranks_that_call_different_collectives_are_told_apart(hosts):
+    script = """
+        import torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        dist.all_reduce(torch.ones(2))
+        dist.broadcast(torch.ones(4), 0) if dist.get_rank() else dist.barrier()
+    """
+    trees = hosts.trees(2, QUICK | {"sagemaker_torch_distributed_enabled": "true"}, script=script)
+    assert hosts.run(*trees) == [255, 255]
+    disagreement = "collective 2: rank 0 called barrier; rank 1 called broadcast on Float[4]."
+    assert f"The ranks disagree on gloo {disagreement}" in trees[1].headline
+
+
+def test_when_torch_gives_up_first_the_absent_rank_is_still_named(hosts, tree):
+    script = """
+        import datetime, time, torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        group = dist.new_group(timeout=datetime.timedelta(seconds=8))
+        dist.barrier()
+        dist.all_reduce(torch.ones(2), group=group) if dist.get_rank() else time.sleep(600)
+    """
+    sent = {"trainshed_hang_warning": 10, "trainshed_processes_per_host": 2}
+    assert hosts.run(tree.write(sent, script=script)) == [1]
+    assert tree.headline.startswith("Rank 0 on algo-1 never arrived at all_reduce")
+
+
+def test_an_empty_loop_is_no_work(hosts, tree):
+    assert hosts.run(tree.write(QUICK, script="done = False\nwhile not done:\n    pass")) == [255]
 
 
 @pytest.mark.container
@@ -86,7 +120,7 @@ def test_py_spy_finds_a_python_that_shuts_the_probe_out(network, tree):
     assert "is in wait (main.py:3)" in tree.headline
 
 
-def test_by_default_a_hang_only_warns_and_only_once(hosts, tree):
+def test_a_hang_is_warned_of_once_before_it_is_ended(hosts, tree):
     os.mkfifo(tree.write({"trainshed_hang_warning": 1}, script="open('gate').read()").code / "gate")
     host = hosts.start(tree)
     host.wait_for("The job seems to hang")

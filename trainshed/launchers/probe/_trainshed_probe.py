@@ -1,6 +1,6 @@
 """Leaves evidence for `train` in files, wherever the program sends its own output.
 
-It costs a running program nothing: no tracing, and only built-in modules at the start.
+It costs a running program little: no tracing, and only built-in modules at the start.
 supervise/process/rank_files.py reads these files, whose names all begin with $PYTHON_PROBE_PREFIX.
 """
 
@@ -24,6 +24,7 @@ _JOIN_BY_THEMSELVES = ("mpi4py.MPI", "horovod", "jax", "ray", "xgboost", "lightg
 _STARTED = time.time()
 _MOST_CHARACTERS = 64 * 1024
 _exit_code = 0
+_watcher: "stacks.Watcher | None" = None
 _exit_requests: "list[tuple[SystemExit, list[tuple[FrameType, int]]]]" = []
 
 
@@ -40,8 +41,8 @@ def install() -> None:
     _signal.signal(_HOLD, _hold)
     _signal.signal(stacks.DUMP, _signal.SIG_IGN)
     faulthandler.register(stacks.DUMP, stack, all_threads=True)
-    stacks.start(_write)
-    os.register_at_fork(after_in_child=lambda: stacks.start(_write))
+    _start_watching()
+    os.register_at_fork(after_in_child=_start_watching)
     atexit.register(_at_exit)
     show, leave = sys.excepthook, sys.exit
 
@@ -63,6 +64,11 @@ def install() -> None:
     sys.excepthook, sys.exit = on_uncaught, exit  # type: ignore[assignment]
 
 
+def _start_watching() -> None:
+    global _watcher
+    _watcher = stacks.Watcher(_write, _has_joined, is_sampled=not _PREFIX.endswith("/service"))
+
+
 def report_ending(error: BaseException) -> None:
     """The file's first line says who ends with what code. What is known of the cause follows."""
     global _exit_code
@@ -81,6 +87,8 @@ def report_ending(error: BaseException) -> None:
     if not code:
         _report_leaving()
         return
+    if _watcher:
+        _watcher.is_sampled = False  # `train` would take our writing for the program's saving.
     try:
         if cause:
             import traceback
@@ -131,6 +139,8 @@ def _hold(_number: int, _frame: "FrameType | None") -> None:
 def _at_exit() -> None:
     """This was the first hook to be registered, so it is the last to run."""
     faulthandler.unregister(stacks.DUMP)
+    if _watcher:
+        _watcher.leave()
     _signal.signal(stacks.ASK, _signal.SIG_IGN)  # This shows `train` that Python is shutting down.
     _signal.signal(_HOLD, _signal.SIG_IGN)  # Python would put back the default action, which kills.
     for request, stack in _exit_requests:

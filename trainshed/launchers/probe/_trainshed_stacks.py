@@ -1,7 +1,8 @@
 """Tells `train` where this process is, without the program noticing.
 
 A signal to one of the program's threads would cut its sleeps and system calls short. So a thread
-of our own, which `threading` does not list, waits for the questions, and only it is signalled.
+of our own, which `threading` does not list, takes samples and answers questions. Only it is
+signalled.
 """
 
 import _signal  # type: ignore[import-not-found]
@@ -10,6 +11,9 @@ import gc
 import os
 import sys
 
+import _trainshed_collectives as collectives  # type: ignore[import-not-found]
+import _trainshed_samples as samples  # type: ignore[import-not-found]
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -17,26 +21,101 @@ if TYPE_CHECKING:
 
 ASK, DUMP = 60, 62
 _THREAD_NAME = b"trainshed-probe"
-_START_TIMEOUT = 5.0
+_HANDSHAKE_TIMEOUT = 5.0
+_MOST_UNREAD = 64
+"""A process may outlive the reading of its samples."""
 _WORD = 8
 _INTERPRETER_FRAME, _VARIABLES = 3 * _WORD, 9 * _WORD
 """The offsets of PyFrameObject.f_frame and _PyInterpreterFrame.localsplus, in 3.11 and 3.12."""
 
 
-def start(write: "Callable[[str, str], None]") -> None:
-    """Call it in the main thread. `write` takes the answer's kind and text."""
-    starting = _thread.allocate_lock()
-    starting.acquire()
-    # The thread inherits this mask, so none of the program's own signals can go to it.
-    before = _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
-    try:
-        _thread.start_new_thread(_answer_questions, (_thread.get_ident(), write, starting.release))
-        # A thread that is still starting when a short program ends can crash the interpreter.
-        starting.acquire(timeout=_START_TIMEOUT)
-    except RuntimeError:  # Python is shutting down, or may have no more threads.
-        pass
-    finally:
-        _signal.pthread_sigmask(_signal.SIG_SETMASK, before)
+class Watcher:
+    """The probe's thread. Make it in the main thread."""
+
+    def __init__(
+        self,
+        write: "Callable[[str, str], None]",
+        has_joined: "Callable[[], bool]",
+        is_sampled: bool,
+    ):
+        """`write` takes a file's kind and its text."""
+        self._write = write
+        self._has_joined = has_joined
+        self.is_sampled = is_sampled
+        self._pid = os.getpid()
+        self._main = _thread.get_ident()
+        self._thread: int | None = None
+        self._is_leaving = False
+        self._mark = ""
+        self._handshake = _thread.allocate_lock()
+        self._handshake.acquire()
+        # The thread inherits this mask, so none of the program's own signals can go to it.
+        before = _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
+        try:
+            _thread.start_new_thread(self._run, ())
+            # A thread that is still starting when a short program ends can crash the interpreter.
+            self._handshake.acquire(timeout=_HANDSHAKE_TIMEOUT)
+        except RuntimeError:  # Python is shutting down, or may have no more threads.
+            pass
+        finally:
+            _signal.pthread_sigmask(_signal.SIG_SETMASK, before)
+
+    def leave(self) -> None:
+        """Has the thread write its last samples, and sleep through Python's shutdown."""
+        if self._thread is not None and self._pid == os.getpid():  # Native code may have forked.
+            self._is_leaving = True
+            _signal.pthread_kill(self._thread, ASK)
+            self._handshake.acquire(timeout=_HANDSHAKE_TIMEOUT)
+
+    def _run(self) -> None:
+        _signal.pthread_sigmask(_signal.SIG_UNBLOCK, [DUMP])
+        # Whatever escaped from here would be printed among the program's output.
+        try:
+            name = os.open("/proc/thread-self/comm", os.O_WRONLY)
+            os.write(name, _THREAD_NAME)
+            os.close(name)
+            self._thread = _thread.get_ident()
+        except OSError:
+            return
+        finally:
+            self._handshake.release()
+        recorder, is_last = samples.Recorder(self._main), False
+        while not is_last:
+            if self.is_sampled:
+                is_asked = _signal.sigtimedwait([ASK], samples.pause()) is not None
+            else:
+                is_asked = bool(_signal.sigwait([ASK]))
+            is_last = self._is_leaving
+            try:
+                if is_last:
+                    if recorder.batches:  # A program that ends at once has nothing to tell.
+                        self._write_samples(recorder)
+                elif is_asked:
+                    self._answer()
+                else:
+                    recorder.sample()
+                    if recorder.is_due:
+                        self._write_samples(recorder)
+            except Exception:
+                pass
+        self._handshake.release()
+        _signal.sigwait([])
+
+    def _write_samples(self, recorder: "samples.Recorder") -> None:
+        batch = recorder.take_batch(f"{rank()}\t{self._has_joined():d}")
+        self._write(f"{recorder.batches % _MOST_UNREAD}.samples", batch)
+
+    def _answer(self) -> None:
+        """A line that is new each time, the rank, a hash of the threads' places, and a stack."""
+        before = self._mark
+        self._mark, stack = _position(self._main)
+        # The Flight Recorder asks CUDA about its events, so a rank that moves is left alone.
+        try:
+            calls = samples.without_collecting(collectives.describe) if self._mark == before else ""
+        except Exception:  # These are torch's private names.
+            calls = ""
+        lines = [repr(os.urandom(8)), rank() or "none", self._mark, calls or "[]", *stack]
+        self._write("position", "\n".join(lines))
 
 
 def stack_from(frame: "FrameType | None") -> "list[FrameType]":
@@ -54,51 +133,26 @@ def rank() -> str:
     return str(group.rank()) if group and group.size() > 1 else os.environ.get("RANK", "")
 
 
-def _answer_questions(
-    main: int, write: "Callable[[str, str], None]", announce_start: "Callable[[], None]"
-) -> None:
-    _signal.pthread_sigmask(_signal.SIG_UNBLOCK, [DUMP])
-    # Whatever escaped from here would be printed among the program's output.
-    try:
-        name = os.open("/proc/thread-self/comm", os.O_WRONLY)
-        os.write(name, _THREAD_NAME)
-        os.close(name)
-    except OSError:
-        return
-    finally:
-        announce_start()
-    while _signal.sigwait([ASK]):
-        try:  # noqa: SIM105 - contextlib is not built in.
-            write("position", _position(main))
-        except Exception:
-            pass
-
-
-def _position(main: int) -> str:
-    """A line that is new each time, the rank, a hash of the threads' places, and the main stack."""
-    frames = _current_frames()
+def _position(main: int) -> "tuple[str, list[str]]":
+    """A hash of the threads' places and counters, and the main thread's stack."""
     threads = [main]
     if threading := sys.modules.get("threading"):
         threads += [each.ident for each in threading.enumerate() if not each.daemon]
+
+    def look() -> "dict[int, list[FrameType]]":
+        frames = sys._current_frames()
+        return {thread: stack_from(frames.get(thread)) for thread in threads}
+
+    stacks = samples.without_collecting(look)
     marks: list[object] = []
-    for thread in dict.fromkeys(threads):
-        for frame in stack_from(frames.get(thread)):
+    for stack in stacks.values():
+        for frame in stack:
             marks += [frame.f_lineno, *_counters(frame)]
-    lines = [repr(os.urandom(8)), rank() or "none", str(hash(tuple(marks)))]
-    for frame in stack_from(frames.get(main)):
-        code = frame.f_code
-        lines.append(f'File "{code.co_filename}", line {frame.f_lineno} in {code.co_name}')
-    return "\n".join(lines)
-
-
-def _current_frames() -> "dict[int, FrameType]":
-    if sys.version_info[:2] != (3, 11) or not gc.isenabled():
-        return sys._current_frames()
-    gc.disable()  # Python 3.11 can deadlock if it collects inside this call.
-    try:
-        return sys._current_frames()
-    finally:
-        gc.enable()
+    lines = [
+        f'File "{frame.f_code.co_filename}", line {frame.f_lineno} in {frame.f_code.co_name}'
+        for frame in stacks[main]
+    ]
+    return str(hash(tuple(marks))), lines
 
 
 def _counters(frame: "FrameType") -> "list[object]":

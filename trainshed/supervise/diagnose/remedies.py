@@ -53,8 +53,8 @@ _BY_PATTERN = {
         "on a host than it has GPUs."
     ),
     r"Watchdog caught collective operation timeout|Timed out waiting \d+ms": (
-        "A collective timed out, so some other rank never joined it. Set trainshed_hang_timeout "
-        "lower than that timeout to have the rank named."
+        "A collective timed out, so some other rank never joined it. If that rank was only "
+        "slow, give init_process_group a longer timeout."
     ),
     r"NCCL error|nccl\w+Error|nccl[A-Z]\w+ failed": (
         "NCCL failed. NCCL_DEBUG=INFO logs its details. Across hosts, the security group must "

@@ -3,7 +3,7 @@
 import enum
 import json
 import re
-from typing import NamedTuple, get_origin
+from typing import Any, NamedTuple, get_origin
 
 from ...contract.verdict import Verdict
 from ..diagnose.failure import Failure
@@ -60,6 +60,52 @@ class Sampled(NamedTuple):
     has_moved: bool
     stacks: dict[str, list[int]]
     """The ranks that have each stack: a line that says where they are, and then the frames."""
+    signs: list[str] = []  # noqa: RUF012 - no message is ever changed.
+    states: dict[str, list[int]] = {}  # noqa: RUF012
+    """Of monitor/hangs.py's Sign and State."""
+    calls: list[list[Any]] = []  # noqa: RUF012
+    """Each is a Call of monitor/collectives.py."""
+
+
+class RankSlice(NamedTuple):
+    """Where a rank was for the last ten seconds."""
+
+    turn: int
+    rank: int
+    has_joined: bool
+    is_gpu_bound: bool
+    blocked: float
+    """Its share of the whole attempt in calls that may be waiting for other ranks."""
+    places: list[list[Any]]
+    loader_places: list[list[Any]]
+    """Each is a Place of monitor/activities.py, followed by its share of the time."""
+
+
+class LeastBlocked(NamedTuple):
+    share: float
+
+
+class Finding(NamedTuple):
+    """It goes to the leader, which passes it on if it is news."""
+
+    topic: str
+    text: str
+    host: str
+    ranks: list[int] = []  # noqa: RUF012
+    function: str = ""
+
+
+class Saved(NamedTuple):
+    """When a checkpoint was last written. It goes to the leader, and on to all."""
+
+    time: float
+
+
+class Unfit(NamedTuple):
+    """One of this host's GPUs needs a reset."""
+
+    text: str
+    must_end: bool
 
 
 class Left(NamedTuple):
@@ -76,8 +122,8 @@ class Restart(NamedTuple):
     reason: str
 
 
-ToLeader = Hello | Ready | Sampled | Failure | Left | Finished
-FromLeader = Refused | Start | Restart | Verdict
+ToLeader = Hello | Ready | Sampled | Failure | Left | Finished | RankSlice | Finding | Saved | Unfit
+FromLeader = Refused | Start | Restart | Verdict | LeastBlocked
 Message = Notice | ToLeader | FromLeader
 
 KINDS: dict[str, type[ToLeader | FromLeader]] = {
@@ -87,6 +133,11 @@ KINDS: dict[str, type[ToLeader | FromLeader]] = {
     "failed": Failure,
     "left": Left,
     "finished": Finished,
+    "slice": RankSlice,
+    "finding": Finding,
+    "saved": Saved,
+    "unfit": Unfit,
+    "least_blocked": LeastBlocked,
     "refused": Refused,
     "start": Start,
     "restart": Restart,
@@ -138,8 +189,22 @@ def _has_possible_values(message: Message) -> bool:
         case Left():
             return _are_ranks(message.ranks)
         case Sampled():
-            return all(map(_are_ranks, message.stacks.values()))
+            groups = [*message.stacks.values(), *message.states.values()]
+            return (
+                all(map(_are_ranks, groups))
+                and _are_rows(message.calls, (int, str, list, int, str, str, int, bool))
+                and all(not call[2] or _are_ranks(call[2]) for call in message.calls)
+            )
+        case RankSlice():
+            rows = message.places + message.loader_places
+            return _are_rows(rows, (str, str, str, int, int, float))
+        case Finding():
+            return not message.ranks or _are_ranks(message.ranks)
     return True
+
+
+def _are_rows(rows: list[Any], kinds: tuple[type, ...]) -> bool:
+    return all(isinstance(row, list) and tuple(map(type, row)) == kinds for row in rows)
 
 
 def _are_ranks(value: object) -> bool:

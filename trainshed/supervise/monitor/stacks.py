@@ -2,14 +2,14 @@
 
 import contextlib
 import json
-import linecache
 import os
+import re
 import shutil
 import stat
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -28,7 +28,10 @@ from ..process.tree import (
     read_text,
     status_fields,
 )
-from .hangs import SPINNING, is_in_collective
+from .activities import is_blocked, is_collective, source_line
+from .collectives import Call
+from .hangs import SPINNING, Sign, State, is_in_collective
+from .vitals import Pulse
 
 _MOST_PROCESSES_PER_RANK = 128
 _ANSWER_PAUSE = 0.01
@@ -40,6 +43,9 @@ _SHOWN_FRAMES = 20
 _MOST_GROUPS = 12
 _MOST_STACK_LENGTH = 700
 """With the number of groups, this keeps a host's answer within one message."""
+_MOST_CALLS_LENGTH = 150_000
+_SLEEPING = re.compile("nanosleep|pause")
+_EMPTY_LOOP = re.compile(r"while .*:\s*(pass|continue)\b")
 
 T = TypeVar("T")
 
@@ -53,6 +59,7 @@ class _Sight(NamedTuple):
     frames: list[Frame]
     """Its main thread's, outermost first."""
     rank: int | None
+    calls: list[Call]
 
     @property
     def stack(self) -> str:
@@ -65,6 +72,7 @@ class Sampler:
         self._ignored = (*_NOT_FILES, str(workspace))
         self._py_spy = shutil.which("py-spy", path=f"{Path(sys.executable).parent}:{os.defpath}")
         self._marks: dict[int, object] = {}
+        self._pulse = Pulse()
         self._unanswered: dict[int, str] = {}
         self._silent: set[int] = set()
         """Those whose probe has not answered for a whole round."""
@@ -76,6 +84,10 @@ class Sampler:
         tree = ProcessTree()
         marks: dict[int, object] = {}
         stacks: dict[int, str] = {}
+        states: dict[int, State] = {}
+        calls: list[Call] = []
+        self._pulse.begin_round()
+        signs = {Sign.DOUBT} if self._pulse.has_traffic else set()
         for files, roots in ranks:
             pids = tree.members(roots)[:_MOST_PROCESSES_PER_RANK]
             sights = [self._look_at(pid, files) for pid in pids]
@@ -83,14 +95,59 @@ class Sampler:
             for sight in sights:  # torchrun keeps watching its workers, whether or not they move.
                 if sight in trainers or not is_launcher_stack(sight.stack):
                     marks[sight.pid] = sight.mark
+                    if not is_attendant(sight.pid):
+                        signs.update(self._signs(sight))
             # Where several have one rank, the one that the others wait for says most.
             for sight in sorted(trainers, key=lambda each: is_in_collective(each.stack)):
                 rank = files.rank if sight.rank is None else sight.rank
                 stacks.setdefault(rank, self._describe(sight))
+                states.setdefault(rank, self._state(sight))
+                calls += sight.calls
             if pids and not trainers:
                 stacks[files.rank] = _describe_stackless(pids)
+                is_exiting = any(ignores(pid, ASK) for pid in pids)
+                states[files.rank] = State.ELSEWHERE if is_exiting else State.UNKNOWN
         has_moved, self._marks = marks != self._marks, marks
-        return Sampled(has_moved, _grouped(stacks))
+        by_state: dict[str, list[int]] = {}
+        for rank, state in states.items():
+            by_state.setdefault(state, []).append(rank)
+        return Sampled(has_moved, _grouped(stacks), [*signs], by_state, _as_rows(calls))
+
+    def _signs(self, sight: _Sight) -> Iterator[Sign]:
+        vitals = self._pulse.take(sight.pid)
+        # A stuck collective spins, and so does MPI_Finalize.
+        if self._state(sight) is State.WAITING or ignores(sight.pid, ASK):
+            return
+        source = self._source(sight)
+        if "sleep(" in source or _SLEEPING.search(kernel_wait(sight.pid)):
+            yield Sign.SLEEP
+            if vitals.has_woken:
+                yield Sign.POLLING
+        if vitals.waits_for_disk:
+            yield Sign.DISK
+        if vitals.is_busy and not _EMPTY_LOOP.search(self._source(sight, reach=1)):
+            may_spin = is_in_collective(sight.stack + source) or is_blocked(sight.frames, source)
+            yield Sign.DOUBT if may_spin else Sign.WORK
+
+    def _state(self, sight: _Sight) -> State:
+        source = self._source(sight)
+        pending = [call.group for call in sight.calls if call.is_pending]
+        if is_collective(sight.frames, source) or (pending and is_blocked(sight.frames, source)):
+            return State.WAITING
+        # The host runs ahead of the GPU, and stops at whatever next needs a result.
+        if any(group.startswith("nccl:") for group in pending):
+            return State.WAITING
+        if sight.frames and sight.frames[-1].file.endswith(("/socket.py", "/ssl.py")):
+            return State.RECEIVING
+        return State.ELSEWHERE
+
+    def _source(self, sight: _Sight, reach: int = 0) -> str:
+        """The innermost line, with that many on either side."""
+        if not sight.frames:
+            return ""
+        file, line, _ = sight.frames[-1]
+        lines = range(max(1, line - reach), line + reach + 1)
+        return " ".join(source_line(str(self._code / file), each) for each in lines)
 
     def _look_at(self, pid: int, files: RankFiles) -> _Sight:
         # Only the main thread's, since the engines' own threads talk even while they are stuck.
@@ -116,7 +173,9 @@ class Sampler:
             wants_cpu = fields[:1] == ["R"]  # On a crowded machine it may get none for a while.
             position = variables or (time.monotonic() if wants_cpu else fields[11:13])
         mark = io, frames, position, self._open_files(pid)
-        return _Sight(pid, mark, frames, answer.rank if answer else None)
+        if not answer:
+            return _Sight(pid, mark, frames, None, [])
+        return _Sight(pid, mark, frames, answer.rank, _read_calls(answer))
 
     def _seconds_exiting(self, pid: int) -> float:
         return time.monotonic() - self._exiting_since.setdefault(pid, time.monotonic())
@@ -178,11 +237,28 @@ class Sampler:
     def _describe(self, sight: _Sight) -> str:
         frames = [f for f in sight.frames if not f.file.endswith("launchers/run_python.py")]
         own = own_frame(frames, self._code)
-        source = own and linecache.getline(str(self._code / own.file), own.line).strip()[:80]
+        source = own and source_line(str(self._code / own.file), own.line)[:80]
         listed = [f"  {shortened(frame, self._code)}" for frame in frames[-_SHOWN_FRAMES:]]
         if status_fields(sight.pid)[:1] == ["R"]:
             listed.append(f"  {SPINNING}")
         return masked("\n".join([f"{own}: {source}" if source else str(own), *listed]))
+
+
+def _read_calls(answer: Position) -> list[Call]:
+    with contextlib.suppress(ValueError, TypeError):
+        return [Call(answer.rank or 0, **call) for call in json.loads(answer.calls)]
+    return []
+
+
+def _as_rows(calls: Sequence[Call]) -> list[list[object]]:
+    """None of them, if they would not fit in a message: a part would mislead."""
+    rows: list[list[object]] = []
+    listed: set[str] = set()
+    for call in calls:
+        lists_members = call.is_pending and call.group not in listed
+        rows.append(list(call if lists_members else call._replace(members=[])))
+        listed |= {call.group} if lists_members else set()
+    return rows if len(json.dumps(rows)) <= _MOST_CALLS_LENGTH else []
 
 
 def _grouped(stacks: dict[int, str]) -> dict[str, list[int]]:

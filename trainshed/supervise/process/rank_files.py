@@ -32,6 +32,8 @@ class Position(NamedTuple):
     rank: int | None = None
     mark: str = ""
     """Changes when a thread or one of its counters does."""
+    calls: str = "[]"
+    """What torch's Flight Recorder says, as JSON, once the mark has stood still."""
     stack: str = ""
     """The main thread's, innermost call first."""
 
@@ -95,11 +97,11 @@ class RankFiles(NamedTuple):
         return any(self._files("alone")) or self._file(f"{worker}.plain").exists()
 
     def position(self, pid: int) -> Position:
-        lines = read_text(self._file(f"{pid}.position")).split("\n", 3)
-        if len(lines) < 4:
+        lines = read_text(self._file(f"{pid}.position")).split("\n", 4)
+        if len(lines) < 5:
             return Position(lines[0])
-        serial, rank, mark, stack = lines
-        return Position(serial, _number(rank), mark, stack)
+        serial, rank, mark, calls, stack = lines
+        return Position(serial, _number(rank), mark, calls, stack)
 
     def hold_file(self, pid: int) -> Path:
         return self._file(f"{pid}.hold")
