@@ -64,11 +64,11 @@ def test_a_failed_run_shows_its_curves_hosts_and_stack_and_text_stays_text(run, 
     )
     assert (failed.status().state, failed.status().exit_code) == ("Failed", 1)
     page = Page(command("report", failed.path).stdout.strip())
-    assert page.tags.count("svg") == 4
+    assert page.text.split("Use of the machines")[0].count(" by ") == 2  # The rest are constant.
     for text in (
         "loss 0.2",
-        "rows_per_second 40",
-        "<b> 1",
+        "rows_per_second40",
+        "<b>1",
         f"{MARKUP} 0.5",
         "Connected to 127.0.0.2",
     ):
@@ -97,10 +97,34 @@ def test_files_that_a_script_has_garbled_get_a_note(run, tmp_path):
     (output / "results.json").symlink_to(tmp_path / "private.json")
     (ended.path / "output" / "results.json").symlink_to(tmp_path / "private.json")
     page = Page(ended.report("page.html"))
-    assert page.tags.count("svg") == 1
+    assert "svg" not in page.tags and "flat0" in page.text
     assert "Lines of metrics.jsonl that are not JSON with a step: 3." in page.text
     assert "trainshed/other.json is left out" in page.text
     assert "salary" not in page.text
+
+
+def test_findings_time_use_and_flames_are_shown_and_the_score_leads(run):
+    ended = run("print('metrics: step=1 loss=3 lr=1 eval_f1=.5\\nmetrics: step=2 loss=2 lr=2')")
+    path = next(ended.path.glob("hosts/*/output/data/trainshed/*.json"))
+    record = json.loads(path.read_text())
+    now = record["timeline"][0]["time"]
+    finding = {"time": now, "kind": "x", "text": MARKUP, "host": "", "ranks": [], "function": ""}
+    parts = {"computing": 75, "data": 25}
+    record |= {
+        "findings": [finding],
+        "account": {"seconds": 100, "parts": parts, "is_exact": True, "mfu": 0.41},
+        "usage": {"time": [now, now + 5], "cpu_cores": [1, 3], "disk_gib": [9, 9.01]},
+        "profile": {"computing;main (a.py)": 3, "data;main (a.py);<lambda> (a.py)": 1},
+    }
+    for number in range(2, 7):
+        path.with_name(f"{number}.json").write_text(json.dumps(record | {"host": f"algo-{number}"}))
+    path.write_text(json.dumps(record))
+    page = Page(ended.report("page.html"))
+    text = " ".join(page.text.split())
+    in_order = ["eval_f1 0.5", MARKUP, "MFU 41.0%", "waiting for data 25%", "loss by step", "lr by"]
+    in_order += ["Disk, GiB9", "busy cores by minute", "highest host", "<lambda> (a.py)"]
+    assert sorted(in_order, key=text.index) == in_order
+    assert (text.count(MARKUP), text.count("MFU"), page.tags.count("svg")) == (1, 6, 3)
 
 
 def test_a_long_curve_keeps_its_spikes_and_its_ends():

@@ -8,6 +8,7 @@ import pygal
 from markupsafe import Markup
 from pygal.style import Style
 
+from ..scores import SPLIT, prominence
 from .evidence import Series
 
 MAX_CHARTS = 60
@@ -19,7 +20,6 @@ COLOURS = PALETTE[:4]
 _MAX_POINTS = 600
 _MOST_DOTS = 30
 _NOT_PLOTTED = ("percent_done", "seconds_left", "epoch", "eval_samples", "eval_runtime")
-_SPLIT = re.compile(r"^(train|eval|valid|validation|val|test)[_:/]")
 _STYLE = Style(
     background="transparent",
     plot_background="transparent",
@@ -39,9 +39,10 @@ _STYLE = Style(
 class Chart(NamedTuple):
     title: str
     axis: str
-    last_values: Mapping[str, float]
-    """Of each curve, in the order of COLOURS."""
-    svg: Markup
+    figures: Mapping[str, float]
+    """One for each curve, in the order of COLOURS: a metric's last, or a reading's mean."""
+    svg: Markup | None
+    """A constant, or a single point, is not drawn."""
 
     @property
     def is_throughput(self) -> bool:
@@ -51,14 +52,15 @@ class Chart(NamedTuple):
 def charts(metrics: Mapping[str, Series], axis: str) -> Iterator[Chart]:
     """loss, eval_loss and valid_loss share one."""
     families: dict[str, dict[str, Series]] = {}
-    for name in sorted(metrics, key=_prominence):
+    for name in sorted(metrics, key=prominence):
         if name not in _NOT_PLOTTED:
-            title = _SPLIT.sub("", name) or name
+            title = SPLIT.sub("", name) or name
             is_full = len(families.get(title, ())) == len(COLOURS)
             families.setdefault(name if is_full else title, {})[name] = metrics[name]
     for title, family in families.items():
         last_values = {name: series[max(series)] for name, series in family.items()}
-        yield Chart(title, axis, last_values, draw(list(family.values())))
+        varies = any(len(set(series.values())) > 1 for series in family.values())
+        yield Chart(title, axis, last_values, draw(list(family.values())) if varies else None)
 
 
 def thinned(series: Series) -> list[tuple[float, float]]:
@@ -73,12 +75,7 @@ def thinned(series: Series) -> list[tuple[float, float]]:
     return sorted(kept)
 
 
-def _prominence(name: str) -> tuple[int, int]:
-    """Losses first, then scores on held-out data."""
-    return 0 if "loss" in name else 1 if _SPLIT.match(name) else 2, len(name)
-
-
-def draw(curves: Sequence[Series]) -> Markup:
+def draw(curves: Sequence[Series], from_zero: bool = False) -> Markup:
     chart = pygal.XY(
         width=480,
         height=250,
@@ -92,6 +89,7 @@ def draw(curves: Sequence[Series]) -> Markup:
         truncate_label=-1,
         dots_size=2.5,
         js=[],
+        range=(0, max(max(each.values()) for each in curves)) if from_zero else None,
         disable_xml_declaration=True,
         value_formatter=lambda value: f"{value:,.6g}",
         x_value_formatter=lambda value: f"{value:,.10g}",

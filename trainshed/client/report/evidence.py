@@ -61,6 +61,7 @@ class Evidence:
     hardware: Mapping[str, str] = field(default_factory=dict)
     phases: Sequence[Event] = ()
     """SageMaker's own, around the hosts' events."""
+    hyperparameters: Mapping[str, str] = field(default_factory=dict)
     records: dict[str, Record] = field(default_factory=dict)
     results: dict[str, float] = field(default_factory=dict)
     by_step: dict[str, Series] = field(default_factory=lambda: defaultdict(dict))
@@ -132,7 +133,7 @@ class Evidence:
 
 def gather(job: JobHandle) -> Evidence:
     details = job.details()
-    evidence = Evidence(details.status, details.hardware, details.phases)
+    evidence = Evidence(details.status, details.hardware, details.phases, details.hyperparameters)
     try:
         job.read_output(_is_wanted, evidence.read_output)
     except Unavailable as error:
@@ -148,7 +149,12 @@ def _read_record(content: bytes) -> Record:
     record = _RECORD.validate_json(content)
     has_real_times = all(0 <= event.time < 1e11 for event in record.timeline)
     has_real_sizes = all(0 <= worker.peak_memory_kib < 2**60 for worker in record.workers)
-    if not (record.format == FORMAT and has_real_times and has_real_sizes):
+    amounts = [*record.profile.values(), *(each.time for each in record.findings)]
+    amounts += [value for column in record.usage.values() for value in column if value is not None]
+    if account := record.account:
+        amounts += [account.seconds, account.mfu or 0, *account.parts.values()]
+    has_real_amounts = all(0 <= amount < 1e15 for amount in amounts)
+    if not (record.format == FORMAT and has_real_times and has_real_sizes and has_real_amounts):
         raise ValueError("not a record that can be drawn")
     return record
 

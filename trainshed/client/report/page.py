@@ -12,15 +12,18 @@ from markupsafe import Markup
 from ... import __version__
 from ...contract.cluster import in_rank_order
 from ...contract.errors import JobError
-from ...contract.record import Event
+from ...contract.record import PARTS, Event, FindingEntry, Record
 from ..handle import JobHandle
+from ..scores import is_quality, main_metric, prominence
 from ..terminal import billable_time, clock_time, plain
 from .charts import COLOURS, MAX_CHARTS, Chart, charts
 from .evidence import Evidence, gather
+from .time_use import flame_graph, usage_charts
 
 FORMAT = 1
 _MAX_EVENTS = 200
-_STYLES = {"failure": "bad", "warning": "warning"}
+_MAX_HOST_FLAMES = 8
+_STYLES = {"failure": "bad", "warning": "warning", "finding": "warning"}
 
 
 class Mark(NamedTuple):
@@ -52,6 +55,7 @@ def _render(evidence: Evidence) -> str:
         finalize=lambda v: plain(v) if isinstance(v, str) and not isinstance(v, Markup) else v,
     )
     templates.filters["number"] = lambda v: f"{v:,}" if isinstance(v, int) else f"{v:,.6g}"
+    templates.filters["clock"] = clock_time
     records = [evidence.records[host] for host in in_rank_order(evidence.records)]
     all_charts = _all_charts(evidence)
     shown = list(itertools.islice(all_charts, MAX_CHARTS))
@@ -60,6 +64,11 @@ def _render(evidence: Evidence) -> str:
     times = [event.time for events in lanes.values() for event in events]
     start, end = min(times, default=0), max(times, default=0)
     peaks = [worker.peak_memory_kib for record in records for worker in record.workers]
+    curves = sorted(shown, key=lambda chart: min(map(prominence, chart.figures)))
+    results = _results(evidence, curves)
+    accounts = {record.host: record.account for record in records if record.account}
+    sampled = [record for record in records if record.profile]
+    flames = {each.host: flame_graph([each]) for each in sampled[:_MAX_HOST_FLAMES]}
     return templates.get_template("page.html").render(
         format=FORMAT,
         version=__version__,
@@ -67,9 +76,20 @@ def _render(evidence: Evidence) -> str:
         facts=_facts(evidence, start, end),
         notes=evidence.notes + too_many,
         records=records,
-        results=evidence.results or evidence.status.metrics or evidence.from_frameworks.results,
-        curves=[chart for chart in shown if not chart.is_throughput],
-        throughput=[chart for chart in shown if chart.is_throughput],
+        findings=_findings(records),
+        start=start,
+        hyperparameters=evidence.hyperparameters,
+        results=results,
+        lead=main_metric(results),
+        curves=[chart for chart in curves if chart.svg and not chart.is_throughput],
+        throughput=[chart for chart in curves if chart.svg and chart.is_throughput],
+        accounts=accounts,
+        longest=max((account.seconds for account in accounts.values()), default=0) or 1,
+        parts=_mean_parts(records),
+        part_names=PARTS,
+        usage=list(usage_charts(records, start)),
+        flame=flame_graph(records),
+        host_flames=flames if len(flames) > 1 else {},
         colours=COLOURS,
         lanes={name: _marks(events, start, end) for name, events in lanes.items() if events},
         duration=clock_time(end - start),
@@ -85,6 +105,33 @@ def _all_charts(evidence: Evidence) -> Iterator[Chart]:
     for axis, metrics in (("step", evidence.by_step), ("log line", evidence.by_line), *found):
         yield from charts({name: metrics[name] for name in metrics if name not in drawn}, axis)
         drawn.update(metrics)
+
+
+def _results(evidence: Evidence, shown: Sequence[Chart]) -> dict[str, float]:
+    """The job's own final figures, with whatever has no drawing, the most telling first."""
+    final = evidence.results or evidence.status.metrics or evidence.from_frameworks.results
+    results = {
+        name: value
+        for chart in shown
+        for name, value in chart.figures.items()
+        if not chart.svg or (not final and is_quality(name))
+    }
+    results.update(final)
+    return {name: results[name] for name in sorted(results, key=prominence)}
+
+
+def _findings(records: Sequence[Record]) -> list[FindingEntry]:
+    """Each host has them all, unless it was lost."""
+    by_text = {each.text: each for record in reversed(records) for each in record.findings}
+    return sorted(by_text.values(), key=lambda each: each.time)
+
+
+def _mean_parts(records: Sequence[Record]) -> dict[str, float]:
+    """Each part's share of all the hosts' time, if it is large enough to see."""
+    accounts = [record.account for record in records if record.account]
+    total = sum(account.seconds for account in accounts) or 1
+    shares = {name: sum(each.parts.get(name, 0) for each in accounts) / total for name in PARTS}
+    return {name: share for name, share in shares.items() if share >= 0.005}
 
 
 def _facts(evidence: Evidence, start: float, end: float) -> dict[str, object]:
