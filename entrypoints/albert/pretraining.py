@@ -56,6 +56,13 @@ class Pretraining(Training):
     def batches(self, step: int) -> Sequence[Batch]:
         return self._corpus.training_batches(step, self._share)
 
+    def flops(self, batch: Batch) -> float:
+        """Six for each token and each weight in the layers' matrices."""
+        config = self._network.config
+        layer = config.hidden_size * (4 * config.hidden_size + 2 * config.intermediate_size)
+        tokens = (batch["input_mask"] * batch["present"][:, None]).sum()
+        return 6.0 * config.num_hidden_layers * layer * int(tokens)
+
     def learning_rate(self, step: int) -> float:
         peak, warm_up = self._options.learning_rate, self._options.warmup_steps
         if step <= warm_up:

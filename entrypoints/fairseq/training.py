@@ -15,6 +15,7 @@ from fairseq.logging import progress_bar
 from trainshed.checkpoints.recipes import VALIDATION_DATA
 from trainshed.contract.errors import JobError, bad_value
 
+from ..shared.flops import flops_per_token
 from ..shared.metrics import diverged, require_finite
 from ..shared.run import Run
 from ..shared.torch_ranks import Ranks
@@ -44,6 +45,8 @@ class Training(State):
         self._epoch: Iterator[list[Any]] | None = None
         self._bar: Any = None
         self._has_updated = False
+        model = trainer.get_model()
+        self._flops_per_token = flops_per_token(model.encoder), flops_per_token(model.decoder)
         minutes = run.options.read(FairseqOptions).checkpoint_minutes
         self.schedule = Schedule(
             last=cfg.optimization.max_update or math.inf,
@@ -113,7 +116,13 @@ class Training(State):
         if output is None:  # fp16 skips the update when the gradients overflow.
             return Outcome({}, is_counted=self._trainer.get_num_updates() == step)
         tokens = float(window["wpb"].val) if "wpb" in window else 0
-        return Outcome({"loss": float(output["loss"])}, tokens=tokens)
+        return Outcome({"loss": float(output["loss"])}, tokens=tokens, flops=self._flops(batches))
+
+    def _flops(self, batches: list[Any]) -> float:
+        """A rank that has run out of data gets empty batches."""
+        encoder, decoder = self._flops_per_token
+        sources = sum(int(each["net_input"]["src_lengths"].sum()) for each in batches if each)
+        return float(encoder * sources + decoder * sum(each["ntokens"] for each in batches if each))
 
     def figures(self, means: dict[str, float]) -> dict[str, float]:
         """From fairseq's own meters, whose means are over tokens and not over steps."""

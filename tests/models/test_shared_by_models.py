@@ -15,6 +15,24 @@ from trainshed_models.shared.splits import names_split
 from trainshed_models.shared.text import read_json_object
 
 
+@pytest.mark.parametrize("family", ["bert", "albert", "llama"])
+def test_the_flops_of_a_token_are_those_that_torch_counts(family):
+    import torch
+    import transformers
+    from torch.utils.flop_counter import FlopCounterMode
+
+    from trainshed_models.shared.flops import flops_per_token_of_transformer
+
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2}
+    config = transformers.AutoConfig.for_model(family, num_hidden_layers=3, vocab_size=50, **sizes)
+    model = transformers.AutoModelForTokenClassification.from_config(config)
+    with FlopCounterMode(display=False) as counter:
+        model(torch.ones(2, 4, dtype=torch.long)).logits.sum().backward()
+    assert 8 * flops_per_token_of_transformer(model) == pytest.approx(
+        counter.get_total_flops(), 0.03
+    )
+
+
 def test_a_walk_follows_links_but_not_back_up(tmp_path):
     for name in ("data/b/2.json", "data/a.json", "data/.hidden/3.json", "elsewhere/4.json"):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)

@@ -45,6 +45,10 @@ class Training(Trainable):
     @abstractmethod
     def learning_rate(self, step: int) -> float: ...
 
+    def flops(self, batch: Batch) -> float:
+        """Of training on it, where a formula gives them."""
+        return 0
+
     def run_to_end(self, logged_results: tuple[str, ...] = ()) -> None:
         """results.json gets those figures of the log, and the scores of the finished model."""
         loop = Loop(self._run, self._ranks, self, self._saves)
@@ -74,7 +78,8 @@ class Training(Trainable):
 
     def take_step(self, batches: Sequence[Batch], step: int, votes: Votes) -> Outcome:
         values, tally = self._update(batches, self.learning_rate(step), step, votes)
-        return Outcome(values, samples=self._saves.examples_per_step, votes=tally)
+        flops = sum(map(self.flops, batches))
+        return Outcome(values, samples=self._saves.examples_per_step, votes=tally, flops=flops)
 
     def figures(self, means: dict[str, float]) -> dict[str, float]:
         rate = self.learning_rate(self.position.step)

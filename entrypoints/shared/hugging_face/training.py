@@ -12,6 +12,7 @@ import torch
 from trainshed.checkpoints.manifests import Checkpoint
 from trainshed.checkpoints.recipes import VALIDATION_DATA, Recipe
 
+from ..flops import flops_per_token_of_transformer
 from ..training.checkpoints import Saves
 from ..training.pacing import Due, Pace, Schedule
 from ..training.position import Goal, Position
@@ -44,6 +45,7 @@ class Training(Trainable):
         self.order = Order(args, task.lengths, replica.count, self.saves.examples_per_step)
         self._optimizer = Optimizer(args, replica, self.order.last_step)
         self._state = State(replica, self._optimizer)
+        self._flops_per_token = flops_per_token_of_transformer(replica.module)
         self._batches = self._load_batches()
         self.position = _Position()
         self.schedule = Schedule(
@@ -82,11 +84,13 @@ class Training(Trainable):
         values = dict(zip(names, sums, strict=True))
         self.position.loss_sum += values["loss"]
         examples = batches[0][0].step_examples
+        tokens = int(self._task.lengths[examples].sum())
         return Outcome(
             values | {"grad_norm": norm},
             samples=len(examples),
-            tokens=int(self._task.lengths[examples].sum()),
+            tokens=tokens,
             votes=Votes(stop=stops > 0, save=saves > 0),
+            flops=self._flops_per_token * tokens / self._replica.count,
         )
 
     def due(self, step: int) -> Due:

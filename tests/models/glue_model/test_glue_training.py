@@ -57,6 +57,9 @@ def test_it_writes_run_glues_files_and_keeps_checkpoints_out_of_the_model(unspli
         own = json.loads((tree.output_data / f"{phase}_results.json").read_text())
         assert own.items() <= everything.items()
     assert everything["eval_f1"] == tree.results["f1"]
+    account = tree.job_record["account"]
+    assert account["is_exact"]
+    assert account["parts"]["computing"] + account["parts"]["data"] >= everything["train_runtime"]
     assert json.loads((tree.output_data / "trainer_state.json").read_text())["global_step"] == 9
     assert (tree.output_data / "predict_results_None.txt").read_text().count("\n") == 42
     assert any((tree.output_data / "tensorboard").iterdir())
