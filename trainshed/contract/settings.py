@@ -1,5 +1,6 @@
 """trainshed's own settings: the hyperparameter trainshed_NAME, or the variable TRAINSHED_NAME."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
@@ -66,6 +67,12 @@ def read_settings(
                 if not skip_bad:
                     raise
     return Settings(**values)
+
+
+def named_settings(message: str) -> list[str]:
+    """Those that a message of `train` names, as it does, with their prefix."""
+    found = re.findall(rf"\b{SETTING_PREFIX}(\w+)", message)
+    return [each.name for each in fields(Settings) if each.name in found]
 
 
 def _parse(key: str, text: str) -> tuple[str, Any]:

@@ -12,6 +12,7 @@ FAILED = 255
 STOPPED = 143
 MAX_REASON_LENGTH = 980
 """SageMaker keeps 1,024 characters, of which its own prefix and the exit code take some."""
+VOLUME_SIZE = "VolumeSizeInGB (sagemaker.volume_gb in a job file)"
 _MOST_OWN_CHARACTERS = 16 * 1024
 _RESERVE_BYTES = 256 * 1024
 
@@ -57,7 +58,7 @@ def model_size_warning(layout: Layout) -> str | None:
             return (
                 f"{layout.model} holds {size / 2**20:,.0f} MiB, and its disk has only "
                 f"{free / 2**20:,.0f} MiB free, so packing it for upload may fail. "
-                f"Keep checkpoints in {layout.checkpoints}, or raise VolumeSizeInGB."
+                f"Keep checkpoints in {layout.checkpoints}, or raise {VOLUME_SIZE}."
             )
     return None
 

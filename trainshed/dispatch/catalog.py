@@ -25,8 +25,8 @@ def choose_model(job: Job) -> tuple[str, Model]:
     models = built_in_models()
     names = [model.name for model in models.values()]
     choices = (
-        f"Set trainshed_model to one of: {', '.join(names)}. "
-        "To run your own script, set sagemaker_program."
+        f"Set trainshed_model (`model` in a job file) to one of: {', '.join(names)}.\n"
+        "To run your own script, set sagemaker_program (`script` in a job file)."
     )
     if wanted := job.settings.model:
         for module, model in models.items():

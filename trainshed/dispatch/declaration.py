@@ -166,7 +166,8 @@ class Model:
             elif channel.is_sharded and not use.takes_shards:
                 raise JobError(
                     f"Channel {use.name!r} is ShardedByS3Key, but every host needs all of its "
-                    "files. Use FullyReplicated: the ranks divide the work themselves.",
+                    "files. Use FullyReplicated (`sharded: false` in a job file): the ranks divide "
+                    "the work themselves.",
                     channel=use.name,
                 )
 

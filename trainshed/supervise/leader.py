@@ -272,7 +272,7 @@ class Leader:
         elif self._failures:
             self._verdict = Verdict(self._failures.cause.exit_code, self._reason())
         elif not self._has_model:
-            warning = "No host wrote to its model folder, so the job leaves no model."
+            warning = "The job leaves no model, since no host wrote to the folder in SM_MODEL_DIR."
             self._effects.append(Warn(warning))
         self._tell_all(self._verdict)
 

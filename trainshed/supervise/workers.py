@@ -189,6 +189,7 @@ class Workers:
             outputs=[Output(masked(relay.tail), relay.last_heard) for relay in process.relays],
             code=program.folder,
             is_built_in=program.is_built_in,
+            channels=list(job.channels),
             was_overdue=process.was_killed,
             has_oom_kill=self.has_oom_kill,
             full_disks=[str(folder) for folder in written if is_full(Path(folder))],

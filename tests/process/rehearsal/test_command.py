@@ -46,6 +46,13 @@ def test_run_ends_with_the_jobs_code_and_reason(run, engine):
     assert "no such column" in command.log.split("Failed with exit code 1")[-1]
 
 
+def test_a_setting_that_a_remedy_names_is_given_in_the_job_files_terms(run):
+    script = "import argparse; argparse.ArgumentParser().parse_args(['True'])"
+    command = run(script, "--engine", "processes")
+    assert command.wait() == 2
+    assert "In a job file, trainshed_bare_flags is settings.bare_flags." in command.log
+
+
 @pytest.mark.parametrize("engine", ENGINES)
 def test_ctrl_c_is_a_stop_and_the_next_run_finds_the_checkpoint(run, tmp_path, engine):
     script = """

@@ -161,7 +161,7 @@ def test_success_without_a_model_on_any_host_is_warned_of(hosts, writer):
     if writer:
         (trees[writer].code / "main.py").write_text("open('../model/weights', 'w')")
     assert hosts.run(*trees) == [0, 0]
-    warning = "No host wrote to its model folder, so the job leaves no model."
+    warning = "The job leaves no model, since no host wrote to the folder in SM_MODEL_DIR."
     assert trees[0].job_record["warnings"] == ([] if writer else [warning])
 
 

@@ -81,6 +81,9 @@ def test_set_changes_one_value_and_keeps_its_spelling(tmp_path):
     ("change", "message"),
     [
         ("host=2", "--set host: 'host' is not a key here. Did you mean 'hosts'"),
+        ("seed=1", "--set seed: .* A hyperparameter of that name is hyperparameters.seed"),
+        ("spot=true", "--set spot: .* Did you mean sagemaker.spot"),
+        ("max_restarts=1", "--set max_restarts: .* Did you mean settings.max_restarts"),
         ("sagemaker.spot=2", "--set sagemaker.spot: spot: expected true or false"),
         ("hosts", "--set: expected KEY=VALUE"),
     ],
@@ -88,6 +91,17 @@ def test_set_changes_one_value_and_keeps_its_spelling(tmp_path):
 def test_a_fault_in_set_is_not_blamed_on_the_file(tmp_path, change, message):
     with pytest.raises(JobError, match=f"^{message}"):
         read(tmp_path, "name: a", changes=[change])
+
+
+def test_what_a_section_lacks_is_not_blamed_on_a_set_of_its_other_key(tmp_path):
+    file = read(tmp_path, "name: a", changes=["sagemaker.spot=true"])
+    assert file.places.error(("sagemaker", "role"), "").place == (str(file.path), None)
+
+
+@pytest.mark.parametrize(("name", "remedy"), [("job.yaml", "trainshed init"), (".", "a folder")])
+def test_a_path_that_is_no_job_file_gets_a_remedy(tmp_path, name, remedy):
+    with pytest.raises(JobError, match=remedy):
+        read_job_file(tmp_path / name)
 
 
 _BOMB = "hyperparameters:\n  a0: &a0 [x, x]\n" + "".join(

@@ -18,7 +18,11 @@ from .common import hosts_option, job_argument, read_job, set_option
 @hosts_option
 @set_option
 @click.option(
-    "--channel", "channels", multiple=True, metavar="NAME=PATH", help="A local folder or file."
+    "--channel",
+    "channels",
+    multiple=True,
+    metavar="NAME=PATH",
+    help="Use a local folder or file as this channel.",
 )
 @click.option(
     "--source",
@@ -26,28 +30,38 @@ from .common import hosts_option, job_argument, read_job, set_option
     help="The script's folder, instead of the job's source.",
 )
 @click.option("--download", is_flag=True, help="Fetch from S3 the code and data that are not here.")
-@click.option("--copy-channels", is_flag=True, help="Copy even large files for each host.")
+@click.option(
+    "--copy-channels", is_flag=True, help="Give each host a real copy of large channels too."
+)
 @click.option(
     "--output",
     type=click.Path(path_type=Path, file_okay=False),
-    help="The run's folder; an earlier run's is resumed. [default: trainshed-runs/NAME-TIME]",
+    help="The run's folder. Name an earlier one to resume it. [default: trainshed-runs/NAME-TIME]",
 )
 @click.option(
     "--engine",
     type=click.Choice(["auto", "docker", "processes"]),
     default="auto",
-    help="What a host is. By default a container, if a Docker engine answers.",
+    help="Run each host as a container or as a local process. [default: docker, if it answers]",
 )
-@click.option("--fault", type=click.Choice(list(FAULTS)), help="A mishap to rehearse.")
+@click.option(
+    "--fault",
+    type=click.Choice(list(FAULTS)),
+    help="Interrupt the job on purpose, to see how it copes.",
+)
 @click.option(
     "--fault-after",
     type=click.FloatRange(0, 10**7),
     metavar="SECONDS",
-    help="When the fault comes, counted from its cue or else from the workers' start. "
+    help="Wait this long for the fault, after its cue or else after the workers' start. "
     f"[default: 0 with a cue, else {SECONDS_WITHOUT_CUE}]",
 )
-@click.option("--fault-on-line", metavar="TEXT", help="A cue: a line of the log contains TEXT.")
-@click.option("--fault-on-checkpoint", is_flag=True, help="A cue: the first checkpoint is stored.")
+@click.option(
+    "--fault-on-line", metavar="TEXT", help="Cue the fault when a line of the log has TEXT."
+)
+@click.option(
+    "--fault-on-checkpoint", is_flag=True, help="Cue the fault when the first checkpoint is stored."
+)
 def run(
     job: Path,
     hosts: int | None,

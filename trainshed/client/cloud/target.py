@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import botocore.session
 
+from ...contract.errors import JobError
 from ...contract.values import names
 from ..jobfile.job_file import JobFile
 from ..terminal import say
@@ -83,8 +84,10 @@ def _or_variable(given: tuple[str, ...] | None, variable: str) -> tuple[str, ...
 def _role(file: JobFile, aws: Aws, offline: bool) -> str:
     role, at = file.sagemaker.role or os.environ.get("SAGEMAKER_ROLE"), ("sagemaker", "role")
     if not role:
-        problem = "the job needs an IAM role. Set sagemaker.role or SAGEMAKER_ROLE."
-        raise file.places.error(at, problem)
+        raise JobError(
+            f"{file.path}: the job needs an IAM role, with which SageMaker reads your data.\n"
+            "Set sagemaker.role or the variable SAGEMAKER_ROLE to its name or ARN."
+        )
     if _ROLE_ARN.fullmatch(role):
         return role
     if not re.fullmatch(r"[\w+=,.@-]{1,64}", role, re.ASCII):
@@ -96,7 +99,9 @@ def _role(file: JobFile, aws: Aws, offline: bool) -> str:
         with explained(f"look up the role {role}", "iam:GetRole"):
             return str(aws.client("iam").get_role(RoleName=role)["Role"]["Arn"])
     except Missing:
-        raise file.places.error(at, f"your account has no role {role}.") from None
+        raise file.places.error(
+            at, f"your account has no role {role}. Check its name, and AWS_PROFILE."
+        ) from None
     except Denied as error:
         raise Denied(f"{error} The role's whole ARN needs no look-up.") from None
 

@@ -204,6 +204,12 @@ def read_content(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
             content = file.read(MAX_FILE_BYTES + 1)
+    except FileNotFoundError:
+        raise JobError(f"There is no job file {path}. `trainshed init` writes one.") from None
+    except IsADirectoryError:
+        raise JobError(
+            f"{path} is a folder. Name its job file, such as {path / 'job.yaml'}."
+        ) from None
     except OSError as error:
         raise JobError(f"{path} cannot be read: {error.strerror}.") from None
     if len(content) > MAX_FILE_BYTES:

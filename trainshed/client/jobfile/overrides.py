@@ -49,7 +49,11 @@ def apply(override: Override, document: Document) -> None:
     if keys[0] not in JobSpec.model_fields and as_hyperparameter in document.places:
         keys = as_hyperparameter
     for depth, key in enumerate(keys[:-1], start=1):
-        document.places.setdefault(keys[:depth], override.place)
+        # What else a whole section lacks, such as sagemaker.role, is not this option's fault.
+        is_section = depth == 1 and key == "sagemaker"
+        document.places.setdefault(
+            keys[:depth], document.places[()] if is_section else override.place
+        )
         child = parent.get(key, {})
         if keys[0] == "channels" and depth == 2:
             child = long_channel(child)

@@ -3,6 +3,7 @@
 Values arrive as text. A parser's ValueError says what it expected, and a `_Refusal` all its words.
 """
 
+import dataclasses
 import json
 import re
 from collections.abc import Callable, Sequence
@@ -14,6 +15,7 @@ from pydantic import AfterValidator, BeforeValidator, ValidationInfo
 
 from ...contract.errors import suggest
 from ...contract.hyperparameters import fits_in_argument
+from ...contract.settings import Settings
 from ...contract.values import boolean, names, number, one_of, whole_number
 from ...dispatch.distribution import DISTRIBUTION_KEYS
 from .document import NOT_A_MAPPING, Document, Keys, Unquoted, Value, is_null
@@ -211,9 +213,13 @@ class Section(pydantic.BaseModel):
         known = list(cls.model_fields)
         for key in given if isinstance(given, dict) else ():
             if key not in known:
-                problem = f"{key!r} is not a key here.{suggest(key, known)}"
+                problem = f"{key!r} is not a key here.{cls._advice_for(key)}"
                 raise _Refusal(f"{problem}\nThe keys are: {', '.join(known)}.", key)
         return given
+
+    @classmethod
+    def _advice_for(cls, unknown: str) -> str:
+        return suggest(unknown, cls.model_fields)
 
 
 class ChannelSource(Section):
@@ -335,6 +341,15 @@ class JobSpec(Section):
     settings: Annotated[dict[str, Hyperparameter], _TABLE] = {}
     environment: Annotated[dict[str, Scalar], BeforeValidator(_variables), _TABLE] = {}
     sagemaker: Annotated[SageMakerOptions, BeforeValidator(_without_nulls)] = SageMakerOptions()
+
+    @classmethod
+    def _advice_for(cls, unknown: str) -> str:
+        if unknown in SageMakerOptions.model_fields:
+            return f" Did you mean sagemaker.{unknown}?"
+        if unknown in {setting.name for setting in dataclasses.fields(Settings)}:
+            return f" Did you mean settings.{unknown}?"
+        nearest = super()._advice_for(unknown)
+        return f"{nearest} A hyperparameter of that name is hyperparameters.{unknown}."
 
     @property
     def hosts_in_groups(self) -> int:

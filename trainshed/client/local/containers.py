@@ -65,7 +65,8 @@ class Container:
 
 class NoEngine(JobError):
     def __init__(self, problem: str, cause: Exception) -> None:
-        super().__init__(f"{problem}: {cause}")
+        remedy = "Check that `docker info` works, or run without Docker: --engine processes."
+        super().__init__(f"{problem}: {cause}\n{remedy}")
         self.problem = problem
 
 

@@ -6,6 +6,8 @@ import time
 from pathlib import Path
 
 from ...contract.errors import JobError
+from ...contract.hyperparameters import SETTING_PREFIX
+from ...contract.settings import named_settings
 from ...contract.verdict import FAILED, STOPPED, read_own_failure
 from ..jobfile.job_file import JobFile
 from ..jobfile.rehearsal import Rehearsal
@@ -129,6 +131,8 @@ class _Runner:
             say("Completed.")
         elif reason:
             say(f"Failed with exit code {exit_code}: {reason}")
+            for setting in named_settings(reason):
+                say(f"In a job file, {SETTING_PREFIX}{setting} is settings.{setting}.")
         elif exit_code == STOPPED:
             say(f"Stopped. {folder.how_to_resume}")
         else:

@@ -47,8 +47,10 @@ def gathered_code(
         files = source_files(folder, ignore_files, channels)
         is_in_source = entry.kind != "module" and not os.path.isabs(entry.name)
         if is_in_source and entry.name not in files:
-            why = "it is ignored, or in a channel"
-            problem = f"{entry.name} would be left out of the source: {why}."
+            problem = (
+                f"{entry.name} would be left out of the source: it is ignored, or in a channel. "
+                f"Move it out of the channel, or add the line !{entry.name} to .trainshedignore."
+            )
             raise file.places.error(("script",), problem)
         yield dataclasses.replace(file, entry=entry), files
 

@@ -103,7 +103,8 @@ def _cause(lines: list[str]) -> str:
     errors = [line.strip() for line in lines if _PIP_ERROR.search(line)]
     errors.sort(key=lambda line: bool(_PIP_SUMMARY.search(line)))
     if any("NewConnectionError" in line or "ConnectTimeoutError" in line for line in lines):
-        errors.insert(1, "pip could not reach its index. Is the job's network isolated?")
+        remedy = "Give the job a network, or build the packages into the image."
+        errors.insert(1, f"pip could not reach its index. {remedy}")
     shortened = (re.sub(r"\(from versions: .{80,}\)", "", line) for line in errors or lines[-3:])
     return "\n".join(dict.fromkeys(shortened))
 

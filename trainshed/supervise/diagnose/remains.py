@@ -52,6 +52,8 @@ class Remains(NamedTuple):
     """Whether that says that the job itself is at fault."""
     code: Path = Path()
     is_built_in: bool = False
+    channels: Sequence[str] = ()
+    """The names of the job's."""
     was_overdue: bool = False
     awaits_ranks: bool = False
     """Whether some of the host's workers had yet to start."""

@@ -4,7 +4,7 @@ import re
 
 from ...contract.code import closed_library_advice
 from ...contract.efa import SECURITY_GROUP_RULE
-from ...contract.verdict import MAX_REASON_LENGTH
+from ...contract.verdict import MAX_REASON_LENGTH, VOLUME_SIZE
 from .failure import clip
 from .remains import Remains
 
@@ -33,9 +33,6 @@ _BY_PATTERN = {
         "Only a job with a distribution has ranks. Set torch_distributed in the SDK, or "
         "`distribution: torch` in the job file."
     ),
-    r"KeyError: 'SM_CHANNEL_": (
-        "The job has no channel of that name. Each gives SM_CHANNEL_ and its name in capitals."
-    ),
     r"(?s)Error parsing override|LexerNoViableAlt|--hydra-help.*unrecognized arg"
     r"|unrecognized arg.*(--hydra-help|\[overrides)": (
         "Hydra takes no --flags. Set trainshed_argument_style to hydra, which sends rate=5."
@@ -44,9 +41,15 @@ _BY_PATTERN = {
         "Set trainshed_argument_style to argparse, which sends a list as separate words."
     ),
     r"error: unrecognized arguments: (True|False|true|false)\b": (
-        "Name a flag that takes no value in trainshed_bare_flags."
+        "The script's flag takes no value. List it in trainshed_bare_flags, which sends it alone."
     ),
-    r"error: the following arguments are required: \w": "trainshed_arguments gives such words.",
+    r"error: the following arguments are required: \w": (
+        "Hyperparameters arrive as --name value. Give positional arguments in trainshed_arguments."
+    ),
+    r"error: the following arguments are required: --": "Add each one as a hyperparameter.",
+    r"error: unrecognized arguments: --": (
+        "Each hyperparameter arrives as --name value. Spell it as the script does, or remove it."
+    ),
     r"libGL\.so|libg(thread|lib)-2\.0\.so": "Use opencv-python-headless, not opencv-python.",
     r"Duplicate GPU detected|invalid device ordinal": (
         "Each process needs a GPU of its own. Choose it by LOCAL_RANK, and run no more processes "
@@ -91,6 +94,11 @@ def remedy_for(symptom: str, remains: Remains) -> str:
             f"If {missing[1].partition('.')[0]} is a package, add it to a requirements.txt beside "
             "the script."
         )
+    if channel := re.search(r"KeyError: 'SM_CHANNEL_(\w+)", symptom):
+        return (
+            f"The job has no channel of that name. Add the channel {channel[1].lower()}, or read "
+            f"one that it has: {clip(', '.join(remains.channels), 200) or 'it has none yet'}."
+        )
     for pattern, remedy in _BY_PATTERN.items():
         if re.search(pattern, symptom):
             return remedy
@@ -104,5 +112,5 @@ def remedy_for(symptom: str, remains: Remains) -> str:
         return "A bus error usually means that shared memory (/dev/shm) was full."
     if is_no_space or (is_failed_write and remains.full_disks):
         disk = f"The disk of {remains.full_disks[0]}" if remains.full_disks else "The disk"
-        return f"{disk} is full. Raise VolumeSizeInGB, or keep fewer checkpoints."
+        return f"{disk} is full. Raise {VOLUME_SIZE}, or keep fewer checkpoints."
     return ""
