@@ -2,6 +2,9 @@
 # It also runs on macOS, which has bash 3.2 and BSD's tools.
 set -euo pipefail
 project=$(cd "$(dirname "$0")" && pwd)
+# `trainshed build` runs this script too. It gives its own name, and has no commit.
+called=${BUILD_COMMAND:-./build.sh} revision=${BUILD_REVISION:-}
+me=${called#./}
 
 EFA_VERSION=1.51.0
 EFA_SHA256=83993044fa4df3dc2f8b5c2f7051d61b9689441be023a2c92ea51d3f53f2465c
@@ -14,6 +17,7 @@ Builds the image trainshed:cpu or trainshed:gpu, and runs a job in it before it 
 
   --framework NAME     torch or tensorflow alone, which is smaller. The name gains -NAME.
   --requirements FILE  installs your own packages too, beside torch if the image has it
+  --project NAME       the name gains -for-NAME, which keeps those packages apart
   --shared-ssh-key     puts a private SSH key into the image, which SDK v3's own MPI driver needs.
                        The name gains -shared-key. docs/image.md has a better way.
   --dry-run            prints what would be done
@@ -38,7 +42,7 @@ TEXT
 }
 
 refuse() {
-    printf 'build.sh: %s\n./build.sh --help lists the options.\n' "$1" >&2
+    printf '%s: %s\n%s --help lists the options.\n' "$me" "$1" "$called" >&2
     exit 2
 }
 
@@ -48,25 +52,25 @@ check_emulation() {
     local levels
     if ! levels=$(docker run --rm --platform linux/amd64 --network none debian:bookworm-slim \
         /lib64/ld-linux-x86-64.so.2 --help); then
-        echo "build.sh: this $architecture Docker engine could not run an x86-64 container." >&2
+        echo "$me: this $architecture Docker engine could not run an x86-64 container." >&2
         echo "Turn on its emulation, or use an x86-64 Linux machine." >&2
         exit 1
     fi
     if [[ $flavour-$framework != gpu-torch && $levels != *'x86-64-v3 (supported'* ]]; then
         cat >&2 <<TEXT
-build.sh: this $architecture Docker engine emulates x86-64 without AVX, which TensorFlow needs.
+$me: this $architecture Docker engine emulates x86-64 without AVX, which TensorFlow needs.
 Do one of these:
 - Use an x86-64 Linux machine. To build and push from here, set DOCKER_HOST=ssh://USER@HOST.
 - Turn Rosetta off in Docker's settings. QEMU 7.2 and later have AVX, but are far slower.
-- Build without TensorFlow: ./build.sh gpu --framework torch. That image runs on CPUs too.
+- Build without TensorFlow: $called gpu --framework torch. That image runs on CPUs too.
 TEXT
         exit 1
     fi
-    echo "build.sh: this $architecture Docker engine emulates x86-64, so the build is slow." >&2
+    echo "$me: this $architecture Docker engine emulates x86-64, so the build is slow." >&2
 }
 
 flavour='' framework=all requirements='' shared_key='' dry_run='' push='' cuda=''
-efa_url='' efa_sha256='' no_efa='' repository='' region='' registry=''
+efa_url='' efa_sha256='' no_efa='' repository='' region='' registry='' for_project=''
 while (($#)); do
     if [[ $1 == --*=* ]]; then set -- "${1%%=*}" "${1#*=}" "${@:2}"; fi
     case $1 in
@@ -75,6 +79,12 @@ while (($#)); do
             [[ ${2:-} ]] || refuse "$1 needs a value."
             variable=${1#--}
             printf -v "${variable//-/_}" %s "$2"
+            shift
+            ;;
+        --project)
+            [[ ${2:-} =~ ^[A-Za-z0-9][A-Za-z0-9_.-]{0,62}$ ]] ||
+                refuse "--project needs a name of up to 63 letters, digits and hyphens."
+            for_project=$2
             shift
             ;;
         --shared-ssh-key) shared_key=yes ;;
@@ -101,7 +111,7 @@ done
 tag=$flavour
 if [[ $framework != all ]]; then tag+=-$framework; fi
 if [[ $cuda == 12 ]]; then tag+=-cuda12; fi
-tag+=${shared_key:+-shared-key}
+tag+=${shared_key:+-shared-key}${for_project:+-for-$for_project}
 
 arguments=("FRAMEWORK=$framework" "SHARED_SSH_KEY=$shared_key")
 if [[ $flavour == cpu ]]; then
@@ -133,8 +143,9 @@ python=${PYTHON:-$(command -v "$project/.venv/bin/python" || echo python3)}
 to_ecr=("$python" "$project/docker/push.py" "--repository=${repository:-trainshed}")
 to_ecr+=("--region=$region" "--registry=$registry")
 tags=("$tag")
-if commit=$(git -C "$project" describe --always --dirty --exclude '*' --abbrev=12 2>/dev/null); then
-    tags+=("$tag-$commit")
+if [[ $revision ]] ||
+    revision=$(git -C "$project" describe --always --dirty --exclude '*' --abbrev=12 2>/dev/null); then
+    tags+=("$tag-$revision")
 fi
 
 if [[ $dry_run ]]; then
@@ -147,7 +158,7 @@ if [[ $dry_run ]]; then
 fi
 
 if ! architecture=$(docker info --format '{{.Architecture}}' 2>/dev/null) || [[ -z $architecture ]]; then
-    echo "build.sh: no Docker engine answers. Start one, or check DOCKER_HOST." >&2
+    echo "$me: no Docker engine answers. Start one, or check DOCKER_HOST." >&2
     exit 1
 fi
 if [[ $architecture != x86_64 ]]; then check_emulation; fi

@@ -14,21 +14,26 @@ __all__ = [
     "SageMakerJob",
     "Status",
     "attach",
+    "build",
+    "doctor",
     "init",
+    "policy",
+    "price",
     "request",
     "run",
     "submit",
 ]
 
 if TYPE_CHECKING:
-    from .client.api import attach, init, request, run, submit
+    from .client.api import attach, build, doctor, init, policy, price, request, run, submit
     from .client.cloud.job import SageMakerJob
     from .client.handle import LogLine, Status
     from .client.local.run import LocalRun
     from .contract.errors import JobError
 else:
     _MODULES = {
-        **dict.fromkeys(("attach", "init", "request", "run", "submit"), ".client.api"),
+        **dict.fromkeys(("build", "doctor", "init", "policy", "price"), ".client.api"),
+        **dict.fromkeys(("attach", "request", "run", "submit"), ".client.api"),
         **dict.fromkeys(("LogLine", "Status"), ".client.handle"),
         "SageMakerJob": ".client.cloud.job",
         "LocalRun": ".client.local.run",

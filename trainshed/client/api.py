@@ -9,15 +9,19 @@ from typing import Any, Literal
 
 from ..contract.errors import JobError
 from .cloud.aws import Aws
+from .cloud.cost import Estimate, estimate
 from .cloud.job import SageMakerJob
+from .cloud.rules import check_options
 from .cloud.submit import offline_request, submit_job
+from .doctor import Check, examine, policies, usual_job
 from .handle import JobHandle
 from .jobfile.job_file import JobFile, read_job_file
 from .jobfile.overrides import from_value
 from .local.engine import choose_engine
 from .local.run import LocalRun
 from .local.runner import run_job
-from .project.templates import start_project
+from .project.image import FLAVOURS, Built, build_for_job, build_image
+from .project.templates import JOB_FILE, start_project
 
 Job = str | PathLike[str] | Mapping[str, Any]
 """A job file's path, or its content."""
@@ -33,6 +37,31 @@ def init(
 ) -> Path:
     """Writes a project, or only a job file if the folder has a script. Returns the job file."""
     return start_project(Path(folder), template, script)[0]
+
+
+def build(target: Job | None = None, **options: str | bool | Path | None) -> list[Built]:
+    """The image that a job names, or "cpu" or "gpu". The options are the command's."""
+    target = target or (JOB_FILE if os.path.exists(JOB_FILE) else "cpu")
+    if isinstance(target, str) and target in FLAVOURS:
+        return build_image(target, options)
+    return build_for_job(_read(target, None), options)
+
+
+def doctor(job: Job | None = None, overrides: Overrides = None) -> list[Check]:
+    """Checks this machine and the AWS account. A check that fails raises nothing."""
+    return list(examine(_read(job or usual_job(), overrides)))
+
+
+def policy(job: Job | None = None, overrides: Overrides = None) -> dict[str, Any]:
+    """The least IAM policies for the job, under "trust", "role" and "user"."""
+    return policies(_read(job or usual_job(), overrides))
+
+
+def price(job: Job, overrides: Overrides = None) -> Estimate:
+    """What the job would cost on SageMaker, by the hour and at most."""
+    file = _read(job, overrides)
+    check_options(file)
+    return estimate(file, Aws(file.sagemaker.region))
 
 
 def run(

@@ -24,6 +24,8 @@ class Listed(NamedTuple):
 GROUPS = {
     "Start a project": {
         "init": Listed("project", "Write a project, or a job file for your script.", "-t trainer"),
+        "build": Listed("account", "Build the image, and send it to ECR.", "job.yaml --push"),
+        "doctor": Listed("account", "Check this machine and the AWS account.", "job.yaml"),
     },
     "Train": {
         "plan": Listed("plan", "Print what each host would run.", "job.yaml --gpus 8"),

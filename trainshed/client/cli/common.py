@@ -1,7 +1,7 @@
 """The options and the output that several commands share."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +27,10 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print the fa
 
 
 def read_job(
-    job: Path, changes: Sequence[str], options: dict[str, object], channels: Sequence[str] = ()
+    job: Path | Mapping[str, Any],
+    changes: Sequence[str],
+    options: dict[str, object],
+    channels: Sequence[str] = (),
 ) -> JobFile:
     """`options` are those that stand for a key of the job file."""
     given = [from_value(k, v, "--" + k.split(".")[-1]) for k, v in options.items() if v]

@@ -27,21 +27,32 @@ _RULE_FIELDS = {"inbound": "IpPermissions", "outbound": "IpPermissionsEgress"}
 
 
 def look_up(file: JobFile, target: Target, outlook: Outlook, aws: Aws) -> None:
-    _check_image(file, target, aws)
-    for name, channel in file.channels.items():
-        if channel.s3:
-            _check_prefix(file, ("channels", name, "s3"), channel.s3, aws)
-    if isinstance(file.source, str):
-        _check_prefix(file, ("source",), file.source, aws)
-    for option in ("output", "checkpoints", "tensorboard"):
-        if isinstance(uri := getattr(file.sagemaker, option), str):
-            bucket, key = split_uri(uri)
-            with _looking(file, ("sagemaker", option), f"the bucket {bucket}", "s3:ListBucket"):
-                aws.client("s3").list_objects_v2(Bucket=bucket, Prefix=as_folder(key), MaxKeys=1)
+    with _if_allowed():
+        check_image_in_ecr(file, target, aws)
+    for keys, uri in inputs_in_s3(file).items():
+        with _if_allowed():
+            check_prefix(file, keys, uri, aws)
+    for keys, uri in outputs_in_s3(file).items():
+        with _if_allowed():
+            check_bucket(file, keys, uri, aws)
     _check_instances(file, target, outlook, aws)
 
 
-def ensure_default_bucket(target: Target, aws: Aws) -> None:
+def inputs_in_s3(file: JobFile) -> dict[Keys, str]:
+    channels = file.channels.items()
+    uris: dict[Keys, str] = {("channels", name, "s3"): c.s3 for name, c in channels if c.s3}
+    if isinstance(file.source, str):
+        uris["source",] = file.source
+    return uris
+
+
+def outputs_in_s3(file: JobFile) -> dict[Keys, str]:
+    """Those that the job file names itself."""
+    given = {key: getattr(file.sagemaker, key) for key in ("output", "checkpoints", "tensorboard")}
+    return {("sagemaker", key): uri for key, uri in given.items() if isinstance(uri, str)}
+
+
+def has_default_bucket(target: Target, aws: Aws) -> bool:
     """Anyone can take a bucket's name, so its owner is checked before code goes there."""
     bucket, s3 = split_uri(target.output)[0], aws.client("s3")
     try:
@@ -50,10 +61,26 @@ def ensure_default_bucket(target: Target, aws: Aws) -> None:
     except Denied as error:
         raise Denied(f"{error} sagemaker.output names another bucket.") from None
     except Missing:
-        say(f"Creating the bucket {bucket}, since sagemaker.output names none.")
-        place = {"CreateBucketConfiguration": {"LocationConstraint": target.region}}
-        with explained(f"create the bucket {bucket}", "s3:CreateBucket"):
-            s3.create_bucket(Bucket=bucket, **({} if target.region == "us-east-1" else place))
+        return False
+    return True
+
+
+def ensure_default_bucket(target: Target, aws: Aws) -> None:
+    if has_default_bucket(target, aws):
+        return
+    bucket, s3 = split_uri(target.output)[0], aws.client("s3")
+    say(f"Creating the bucket {bucket}, since sagemaker.output names none.")
+    place = {"CreateBucketConfiguration": {"LocationConstraint": target.region}}
+    with explained(f"create the bucket {bucket}", "s3:CreateBucket"):
+        s3.create_bucket(Bucket=bucket, **({} if target.region == "us-east-1" else place))
+
+
+@contextlib.contextmanager
+def _if_allowed() -> Iterator[None]:
+    try:
+        yield
+    except Denied as error:  # The job's role may well see what the caller cannot.
+        say(f"Warning: {error}")
 
 
 @contextlib.contextmanager
@@ -65,13 +92,20 @@ def _looking(
             yield
     except Missing:
         raise file.places.error(at, f"{thing} does not exist.{hint}") from None
-    except Denied:  # The job's role may well see what the caller cannot.
-        say(f"Warning: {thing} is not checked, since you lack {permission}.")
+    except Denied:
+        raise Denied(f"{thing} is not checked, since you lack {permission}.") from None
 
 
-def _check_prefix(file: JobFile, at: Keys, uri: str, aws: Aws) -> None:
+def check_bucket(file: JobFile, at: Keys, uri: str, aws: Aws) -> None:
     bucket, key = split_uri(uri)
-    with _looking(file, at, uri, "s3:ListBucket"):
+    hint = f" Create it: aws s3 mb s3://{bucket} --region {aws.region}"
+    with _looking(file, at, f"the bucket {bucket}", "s3:ListBucket", hint):
+        aws.client("s3").list_objects_v2(Bucket=bucket, Prefix=as_folder(key), MaxKeys=1)
+
+
+def check_prefix(file: JobFile, at: Keys, uri: str, aws: Aws) -> None:
+    bucket, key = split_uri(uri)
+    with _looking(file, at, uri, "s3:ListBucket", " Correct the URI, or upload the data."):
         found = list(itertools.islice(names_beginning(aws, bucket, key), 2))
         if not found:
             raise Missing
@@ -85,7 +119,8 @@ def _check_prefix(file: JobFile, at: Keys, uri: str, aws: Aws) -> None:
             )
 
 
-def _check_image(file: JobFile, target: Target, aws: Aws) -> None:
+def check_image_in_ecr(file: JobFile, target: Target, aws: Aws, is_thorough: bool = False) -> None:
+    """Unless it `is_thorough`, it reads how the image was built only for unusual instances."""
     image, ecr = ECR_IMAGE.fullmatch(target.image), aws.client("ecr")
     assert image
     repository = {"registryId": image["account"], "repositoryName": image["repository"]}
@@ -97,15 +132,15 @@ def _check_image(file: JobFile, target: Target, aws: Aws) -> None:
             raise Missing
         return json.loads(found[0]["imageManifest"])
 
-    hint = " Push it: ./build.sh --push does so for trainshed's images."
-    thing, content = f"the image {target.image}", None
+    hint = " Push it: `trainshed build --push` does so for trainshed's images."
+    thing = f"the image {target.image}"
     types = list(instance_types(file))
     with _looking(file, image_keys(file), thing, "ecr:BatchGetImage", hint):
         content = manifest(image["digest"])
-        if digests := _digests_by_architecture(content):
+        if types and (digests := _digests_by_architecture(content)):
             check_image(file, list(digests))
             content = manifest(digests[architecture(types[0])])
-    if not (content and "config" in content and any(map(_suits_few_images, types))):
+    if "config" not in content or not (is_thorough or any(map(_suits_few_images, types))):
         return
     with _looking(file, image_keys(file), "the image's build", "ecr:GetDownloadUrlForLayer"):
         digest = content["config"]["digest"]
@@ -165,7 +200,8 @@ def _check_instances(file: JobFile, target: Target, outlook: Outlook, aws: Aws) 
 
 def _check_security_groups(file: JobFile, instance_type: str, ids: list[str], aws: Aws) -> None:
     at, named = ("sagemaker", "security_groups"), " or ".join(ids)
-    with _looking(file, at, f"the security group {named}", "ec2:DescribeSecurityGroups"):
+    thing = f"the security group {named}"
+    with _if_allowed(), _looking(file, at, thing, "ec2:DescribeSecurityGroups"):
         groups = aws.client("ec2").describe_security_groups(GroupIds=ids)["SecurityGroups"]
         lacking = [
             direction

@@ -106,7 +106,8 @@ def check_target(file: JobFile, target: Target) -> None:
     image = ECR_IMAGE.fullmatch(target.image)
     assert image
     if image["repository"].rpartition("/")[2] == "trainshed":
-        _check_our_image(file, target.image, tag_words=(image["tag"] or "").split("-"))
+        without_project = (image["tag"] or "").partition("-for-")[0]
+        _check_our_image(file, target.image, tag_words=without_project.split("-"))
     for name in instance_types(file):
         if name.startswith((_K80, V100)):
             say(

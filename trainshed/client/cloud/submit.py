@@ -26,7 +26,7 @@ _DATA_FOLDER = "trainshed-data"
 
 def offline_request(file: JobFile) -> Request:
     """The request, with no credentials and no network. So code that is elsewhere stays unseen."""
-    target, outlook = _check(file, Aws(file.sagemaker.region), offline=True)
+    target, outlook = check_job(file, Aws(file.sagemaker.region), offline=True)
     if file.sagemaker.max_cost:
         say("Note: the price is not asked for, so max_cost has not shortened this time limit.")
     if isinstance(file.source, Path):
@@ -36,7 +36,7 @@ def offline_request(file: JobFile) -> Request:
 
 
 def submit_job(file: JobFile, aws: Aws, *, lookups: bool = True) -> SageMakerJob:
-    target, outlook = _check(file, aws, offline=False)
+    target, outlook = check_job(file, aws, offline=False)
     cost = estimate(file, aws)
     options = file.sagemaker.model_copy(update={"max_run": cost.max_run})
     file, kms_key = dataclasses.replace(file, sagemaker=options), options.kms_key
@@ -59,7 +59,7 @@ def submit_job(file: JobFile, aws: Aws, *, lookups: bool = True) -> SageMakerJob
     return _create(request, file, aws)
 
 
-def _check(file: JobFile, aws: Aws, offline: bool) -> tuple[Target, Outlook]:
+def check_job(file: JobFile, aws: Aws, offline: bool) -> tuple[Target, Outlook]:
     check_options(file)
     outlook, target = plan_ahead(file), find_target(file, aws, offline=offline)
     # Large data takes long to read, so the rest of the request is checked before that.

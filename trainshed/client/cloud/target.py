@@ -53,7 +53,7 @@ def find_target(file: JobFile, aws: Aws, *, offline: bool) -> Target:
     if offline and not aws.region:
         say(f"Note: no region is set, so {_NO_REGION} stands in for it.")
     region = (aws.region or _NO_REGION) if offline else aws.require_region()
-    role = _role(file, aws, offline)
+    role = find_role(file, aws, offline)
     _, partition, _, _, account, *_ = role.split(":")
     plan = options.training_plan
     if plan and not plan.startswith("arn:"):
@@ -81,7 +81,7 @@ def _or_variable(given: tuple[str, ...] | None, variable: str) -> tuple[str, ...
     return names(os.environ.get(variable, "")) if given is None else given
 
 
-def _role(file: JobFile, aws: Aws, offline: bool) -> str:
+def find_role(file: JobFile, aws: Aws, offline: bool) -> str:
     role, at = file.sagemaker.role or os.environ.get("SAGEMAKER_ROLE"), ("sagemaker", "role")
     if not role:
         raise JobError(
@@ -110,10 +110,14 @@ def image_keys(file: JobFile) -> tuple[str, ...]:
     return ("sagemaker", "image") if file.sagemaker.image else ("image",)
 
 
-def _image(file: JobFile, account: str, region: str) -> str:
-    """A name without a registry is in the account's own, where build.sh pushes."""
+def named_image(file: JobFile) -> str:
     default = None if ("image",) in file.places else os.environ.get("SAGEMAKER_IMAGE_NAME")
-    image = file.sagemaker.image or default or file.image
+    return file.sagemaker.image or default or file.image
+
+
+def _image(file: JobFile, account: str, region: str) -> str:
+    """A name without a registry is in the account's own, where `build` pushes."""
+    image = named_image(file)
     first, has_slash, _ = image.partition("/")
     if not (has_slash and re.search("[.:]|^localhost$", first)):
         image = f"{account}.dkr.ecr.{region}.{_domain(region)}/{image}"

@@ -1,4 +1,4 @@
-"""Every key of a job file. `JobSpec.model_json_schema()` describes the same to an editor.
+"""Every key of a job file. An editor shows the docstrings, by way of json_schema.py.
 
 Values arrive as text. A parser's ValueError says what it expected, and a `_Refusal` all its words.
 """
@@ -205,7 +205,7 @@ Hyperparameter = Annotated[str, BeforeValidator(_hyperparameter, json_schema_inp
 
 
 class Section(pydantic.BaseModel):
-    model_config = pydantic.ConfigDict(frozen=True, extra="forbid")
+    model_config = pydantic.ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
 
     @pydantic.model_validator(mode="before")
     @classmethod
@@ -226,18 +226,24 @@ class ChannelSource(Section):
     local: Annotated[Path, AfterValidator(_resolved)] | None = None
     """What `run` uses. `submit` uploads it, unless the data has a place in AWS."""
     s3: S3Uri | None = None
+    """An S3 prefix, or a manifest."""
     fsx: MountPath | None = None
+    """A path on FSx for Lustre, beginning with its mount name."""
     efs: MountPath | None = None
+    """A path on EFS."""
     id: str | None = None
+    """The file system's id."""
     access: Annotated[str, _one_of("ro", "rw")] = "ro"
     mode: Annotated[str, _one_of("File", "FastFile", "Pipe")] = "File"
     sharded: Switch = False
+    """Whether each host gets only its share of the files."""
     s3_type: S3Type = "S3Prefix"
     attributes: Names = ()
     content_type: str | None = None
     compression: Annotated[str, _one_of("None", "Gzip")] = "None"
     record_wrapper: Annotated[str, _one_of("None", "RecordIO")] = "None"
     groups: Names = ()
+    """The instance groups that get the channel."""
 
     @property
     def file_system_path(self) -> str | None:
@@ -293,25 +299,38 @@ class InstanceGroup(Section):
 
 
 class SageMakerOptions(Section):
-    """docs/sagemaker.md describes each one. Times are in seconds."""
+    """docs/sagemaker.md describes each one. Times are kept in seconds."""
 
     instance_type: Names = ()
+    """Such as ml.g5.xlarge, or up to five in the order of preference."""
     instance_groups: dict[str, InstanceGroup] = {}
+    """In place of instance_type, for hosts of several kinds."""
     training_groups: Names = ()
     training_plan: str | None = None
+    """The name or ARN of reserved capacity."""
     role: str | None = None
+    """The name or ARN of the IAM role that the job runs as."""
     image: str | None = None
+    """The image in ECR, if it is not the one that rehearsals use."""
     region: str | None = None
     output: S3Uri | None = None
+    """Where results and uploads go."""
     volume_gb: Annotated[int, _parsed_by(whole_number(1), int)] = 30
+    """Each host's disk."""
     max_run: Seconds = DAY
+    """The time limit, such as 90m, 12h or 5d."""
     max_cost: Annotated[float, _parsed_by(_dollars, float | str)] | None = None
+    """US dollars. It shortens the time limit."""
     max_pending: Seconds | None = None
+    """How long to wait for capacity."""
     spot: Switch = False
     max_wait: Seconds | None = None
+    """For a spot job's waiting and running together."""
     checkpoints: SwitchOrUri = True
+    """Whether, or where in S3, checkpoints are kept."""
     tensorboard: SwitchOrUri = False
     keep_alive: Seconds = 0
+    """How long to keep the hosts for the next job. It is billed."""
     retries: Annotated[int, _parsed_by(whole_number(0), int)] = 0
     subnets: Names | None = None
     security_groups: Names | None = None
@@ -321,6 +340,7 @@ class SageMakerOptions(Section):
     volume_kms_key: str | None = None
     tags: dict[str, Scalar] = {}
     metrics: dict[str, Annotated[str, _parsed_by(_metric_regex)]] = {}
+    """For each name a regular expression, with a group around the number."""
 
 
 _CHANNEL = BeforeValidator(_channel, json_schema_input_type=ChannelSource | str)
@@ -332,14 +352,22 @@ class JobSpec(Section):
     name: Annotated[str | None, _parsed_by(_job_name), _SINGLE] = None
     image: Annotated[str, _SINGLE] = "trainshed:cpu"
     model: Annotated[str | None, _SINGLE] = None
+    """A built-in model."""
     script: Annotated[str | None, _SINGLE] = None
+    """Your entry point, in place of a model."""
     source: Annotated[str | Path | GitSource | None, BeforeValidator(_source)] = None
+    """The script's code: a folder, a git commit or an S3 URI."""
     hosts: Annotated[Hosts, _SINGLE] = 1
     distribution: Annotated[str, _one_of("none", *DISTRIBUTION_KEYS), _SINGLE] = "none"
+    """How a script's processes are started and joined."""
     hyperparameters: Annotated[dict[str, Hyperparameter], _TABLE] = {}
+    """A script's arguments, or a built-in model's options."""
     channels: Annotated[dict[str, Annotated[ChannelSource, _CHANNEL]], _TABLE] = {}
+    """The job's input data, by name."""
     settings: Annotated[dict[str, Hyperparameter], _TABLE] = {}
+    """trainshed's own, such as its timeouts."""
     environment: Annotated[dict[str, Scalar], BeforeValidator(_variables), _TABLE] = {}
+    """Variables for every host."""
     sagemaker: Annotated[SageMakerOptions, BeforeValidator(_without_nulls)] = SageMakerOptions()
 
     @classmethod

@@ -89,7 +89,7 @@ def find_image(client: docker.DockerClient, name: str) -> str:
     except APIError:
         raise JobError(
             f"The image {name} is not on this machine. "
-            "Build it with ./build.sh, docker pull it, or name another with --set image=NAME."
+            "Run `trainshed build`, docker pull it, or name another with --set image=NAME."
         ) from None
 
 

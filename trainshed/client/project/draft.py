@@ -151,6 +151,8 @@ def draft_job(folder: Path, script: str) -> Draft:
     draft = Draft(folder, script, "\n".join(reachable_sources(entry)))
     draft.add_channels()
     draft.add_options(options)
+    if (folder / "requirements.txt").is_file():
+        draft.notes.append("each start installs requirements.txt. `trainshed build` does it once.")
     return draft
 
 
