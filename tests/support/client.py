@@ -3,13 +3,18 @@
 import datetime
 import json
 import os
+import secrets
+import subprocess
 import textwrap
+from types import SimpleNamespace
 
 import pytest
 from botocore.stub import Stubber
 
 from trainshed.client.cloud.aws import Aws
 from trainshed.client.cloud.job import SageMakerJob
+
+from .processes import BIN, PATIENCE
 
 THEN = datetime.datetime(2026, 1, 2, tzinfo=datetime.timezone.utc)
 SECRET = "hf_abcdefgh"
@@ -84,3 +89,26 @@ def stubs():
     yield stubber
     for each in stubbers.values():
         each.assert_no_pending_responses()
+
+
+@pytest.fixture
+def command():
+    def run(*arguments):
+        words = [BIN / "trainshed", *map(str, arguments)]
+        result = subprocess.run(words, capture_output=True, text=True, timeout=PATIENCE)
+        print(result.stdout, result.stderr)  # pytest shows it if the test fails.
+        return result
+
+    return run
+
+
+@pytest.fixture
+def account(moto, monkeypatch):
+    """moto as AWS, with a bucket and an image. ECR's addresses are only ever names here."""
+    monkeypatch.setenv("AWS_ENDPOINT_URL", moto.url)
+    repository, ecr = f"test-{secrets.token_hex(4)}", moto.client("ecr")
+    ecr.create_repository(repositoryName=repository)
+    manifest = {"mediaType": "application/vnd.oci.image.manifest.v1+json", "layers": []}
+    ecr.put_image(repositoryName=repository, imageTag="v1", imageManifest=json.dumps(manifest))
+    monkeypatch.setenv("SAGEMAKER_IMAGE_NAME", f"{repository}:v1")
+    return SimpleNamespace(bucket=moto.bucket(), repository=repository)

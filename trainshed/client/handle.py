@@ -4,13 +4,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
-from typing import IO, Any, NamedTuple, Protocol
+from typing import IO, Any, Literal, NamedTuple, Protocol
 
 from ..contract.errors import JobError
 from ..contract.record import Event
 
 FileReader = Callable[[str, int, IO[bytes]], None]
 """Takes a file's name, its size and its content."""
+Part = Literal["model", "output", "checkpoints"]
 
 
 @dataclass(frozen=True)
@@ -65,10 +66,17 @@ class JobHandle(Protocol):
     name: str
     is_billed: bool
 
+    @property
+    def reference(self) -> str:
+        """What a user types to name it."""
+
     def details(self) -> Details: ...
 
     def watch(self, follow: bool) -> Iterator[LogLine | Details]:
         """The log's lines, and before each round of them the job's details."""
+
+    def cost(self, details: Details) -> float | None:
+        """In US dollars so far, or None if the price is unknown."""
 
     def wait(self) -> Status:
         """Until the job has ended."""
@@ -79,7 +87,8 @@ class JobHandle(Protocol):
     def read_output(self, is_wanted: Callable[[str], bool], read: FileReader) -> None:
         """Gives `read` the wanted files of output/data. It may raise Unavailable."""
 
-    def extract_model(self, folder: str | PathLike[str]) -> Path: ...
+    def fetch(self, part: Part, folder: Path) -> None:
+        """Adds that part's files to the folder, unpacked. To have none is an error."""
 
     def report(self, path: str | PathLike[str]) -> Path: ...
 
@@ -88,6 +97,10 @@ class JobHandle(Protocol):
 
     def status(self) -> Status:
         return self.details().status
+
+    def extract_model(self, folder: str | PathLike[str]) -> Path:
+        self.fetch("model", Path(folder))
+        return Path(folder)
 
     def logs(self, follow: bool = False) -> Iterator[LogLine]:
         """All hosts' lines so far or, with `follow`, until the job has ended."""

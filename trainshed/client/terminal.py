@@ -5,7 +5,7 @@ import re
 import sys
 import threading
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TextIO
 
 from .handle import Status
@@ -22,6 +22,15 @@ _printing = threading.Lock()
 def say(text: str) -> None:
     line = harmless(f"trainshed: {text}\n".encode(errors="replace"))
     _write(sys.stderr, _ERASE_LINE * sys.stderr.isatty() + line)
+
+
+@contextlib.contextmanager
+def working(text: str) -> Iterator[None]:
+    """A spinner on a terminal, for work whose length is not known."""
+    from rich.console import Console
+
+    with Console(stderr=True).status(text) if sys.stderr.isatty() else contextlib.nullcontext():
+        yield
 
 
 def harmless(text: bytes) -> bytes:

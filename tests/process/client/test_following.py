@@ -41,7 +41,7 @@ def test_status_shows_a_failure_as_text_and_ends_with_its_code(scripted, command
     result = command("status", "job")
     assert result.returncode == 7
     assert "Reason: AlgorithmError: \\x1b]0;title\\x07 ******, exit code: 7\n" in result.stdout
-    assert "--set sagemaker.checkpoints=s3://abc/c/\n" in result.stdout
+    assert "To resume: trainshed resume job --region us-east-1\n" in result.stdout
     assert result.stdout.endswith("  Failed: so\n")
 
 

@@ -53,7 +53,7 @@ def test_a_live_run_is_seen_and_stopped_from_elsewhere(run, command, tmp_path, e
     logs = command("logs", "run", "--follow")
     assert logs.returncode == 143
     assert logs.stdout == next(tmp_path.glob("run/logs/*")).read_text()
-    assert f"--output {tmp_path / 'run'}" in logs.stderr
+    assert f"To resume: trainshed resume {tmp_path / 'run'}" in logs.stderr
     assert json.loads(command("status", "run", "--json").stdout)["exit_code"] == 143
     again = run(SAVES_WHEN_LET, f"--engine={engine}")
     assert again.wait() == 0

@@ -31,12 +31,23 @@ GROUPS = {
         "plan": Listed("plan", "Print what each host would run.", "job.yaml --gpus 8"),
         "run": Listed("rehearse", "Run a job on this machine.", "job.yaml --hosts 2"),
         "submit": Listed("submit", "Send a job to SageMaker, and follow it.", "job.yaml"),
+        "resume": Listed("revisit", "Go on from the checkpoints.", "NAME --set epochs=20"),
     },
     "Follow a job": {
+        "list": Listed("listing", "List SageMaker's jobs, or this folder's runs.", "--local"),
         "status": Listed("jobs", "Print the state of a run or a job.", "NAME"),
         "logs": Listed("jobs", "Print the logs of a run or a job.", "NAME --follow"),
         "stop": Listed("jobs", "Stop a run or a job.", "NAME"),
         "report": Listed("jobs", "Write a page about a run or a job.", "NAME -o page.html"),
+        "shell": Listed("revisit", "Open a shell on a job's host.", "NAME --host algo-2"),
+    },
+    "Find the best model": {
+        "sweep": Listed(
+            "sweeping", "Try several values, and rank them.", "job.yaml --vary lr=0.1,0.01"
+        ),
+        "compare": Listed("sweeping", "Show what differed between runs.", "NAME OTHER"),
+        "download": Listed("revisit", "Fetch a model, output or checkpoints.", "NAME -o model"),
+        "clean": Listed("cleaning", "Free the disk that runs take.", "--checkpoints --dry-run"),
     },
     "Set up your editor and shell": {
         "schema": Listed("project", "Print the job file's JSON Schema.", "> job.schema.json"),

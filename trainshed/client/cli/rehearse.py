@@ -12,23 +12,26 @@ from ..local.faults import FAULTS, SECONDS_WITHOUT_CUE, Fault
 from ..local.runner import run_job
 from .common import hosts_option, job_argument, read_job, set_option
 
-
-@click.command()
-@job_argument
-@hosts_option
-@set_option
-@click.option(
+channel_option = click.option(
     "--channel",
     "channels",
     multiple=True,
     metavar="NAME=PATH",
     help="Use a local folder or file as this channel.",
 )
-@click.option(
+source_option = click.option(
     "--source",
     type=click.Path(path_type=Path, exists=True, file_okay=False, resolve_path=True),
     help="The script's folder, instead of the job's source.",
 )
+
+
+@click.command()
+@job_argument
+@hosts_option
+@set_option
+@channel_option
+@source_option
 @click.option("--download", is_flag=True, help="Fetch from S3 the code and data that are not here.")
 @click.option(
     "--copy-channels", is_flag=True, help="Give each host a real copy of large channels too."

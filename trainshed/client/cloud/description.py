@@ -2,7 +2,6 @@
 
 import json
 import re
-import shlex
 from typing import Any
 
 from ...contract.hyperparameters import Hyperparameters
@@ -11,6 +10,7 @@ from ...contract.secrets import Masker, find_secrets
 from ...contract.verdict import FAILED, STOPPED
 from ..handle import Details, Status
 from ..jobfile.replay import instances, metric_definitions
+from ..jobfile.saved import shown_hyperparameters
 
 Description = dict[str, Any]
 
@@ -23,7 +23,8 @@ _USERS_FIELDS = (
 
 
 def details_of(description: Description) -> Details:
-    shown = masked(description, secrets_of(description))
+    secrets = secrets_of(description)
+    shown = masked(description, secrets)
     groups = instances(shown.get("ResourceConfig", {}))
     state, reason = shown["TrainingJobStatus"], shown.get("FailureReason", "")
     metrics = shown.get("FinalMetricDataList", [])
@@ -42,8 +43,8 @@ def details_of(description: Description) -> Details:
     advice = []
     checkpoints = shown.get("CheckpointConfig", {}).get("S3Uri")
     if checkpoints and status.exit_code:
-        change = shlex.quote(f"sagemaker.checkpoints={checkpoints}")
-        advice.append(f"To resume, submit it with --set {change}")
+        region = shown["TrainingJobArn"].split(":")[3]
+        advice.append(f"To resume: trainshed resume {status.name} --region {region}")
     if shown.get("WarmPoolStatus", {}).get("Status") == "Available":
         advice.append("Its warm pool is still alive, and is billed.")
     hardware = {
@@ -51,7 +52,16 @@ def details_of(description: Description) -> Details:
         "Image": shown.get("AlgorithmSpecification", {}).get("TrainingImage", ""),
     }
     phases = [_phase(change) for change in shown.get("SecondaryStatusTransitions", [])]
-    return Details(status, shown, metric_definitions(shown), advice, hardware, phases)
+    return Details(
+        status=status,
+        description=shown,
+        metric_regexes=metric_definitions(shown),
+        advice=advice,
+        hardware=hardware,
+        phases=phases,
+        hyperparameters=shown_hyperparameters(description.get("HyperParameters", {}), secrets),
+        started=shown["CreationTime"].timestamp() if "CreationTime" in shown else 0,
+    )
 
 
 def secrets_of(description: Description) -> Masker:

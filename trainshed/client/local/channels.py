@@ -41,8 +41,8 @@ def channel_folders(
         yield
     finally:
         for host in rehearsal.hosts:
-            _remove(folder.layout(host).data)
-        _remove(folder.channel_changes)
+            remove_folder(folder.layout(host).data)
+        remove_folder(folder.channel_changes)
 
 
 @contextlib.contextmanager
@@ -76,7 +76,7 @@ def _make(
 ) -> None:
     writable: dict[Path, Path] = {}
     read_only: dict[Path, Path] = {}
-    _remove(folder.channel_changes)  # A command that was killed has left it.
+    remove_folder(folder.channel_changes)  # A command that was killed has left it.
     for name, channel in rehearsal.file.channels.items():
         if channel.mode == "Pipe":
             continue
@@ -128,7 +128,7 @@ def _is_all_of(top: Path, files: Files) -> bool:
     return count == len(files)
 
 
-def _remove(top: Path) -> None:
+def remove_folder(top: Path) -> None:
     """Also where its folders have been made read-only."""
     if top.is_symlink():
         return

@@ -94,6 +94,8 @@ def find_image(client: docker.DockerClient, name: str) -> str:
 
 
 class Containers:
+    name = "docker"
+
     def __init__(self) -> None:
         self._client = connect()
         self._info = self._client.info()
@@ -109,9 +111,14 @@ class Containers:
 
     def check_idle(self, folder: RunFolder) -> None:
         """Refuses a folder whose hosts have outlived the command that started them."""
+        if left := self.running_in(folder).values():
+            raise folder.in_use("stop it: docker stop " + " ".join(left))
+
+    def running_in(self, folder: RunFolder) -> dict[str, str]:
+        """The ids of the run's containers, by their names, which end in their hosts'."""
         labelled: dict[str, Any] = {"label": f"{LABEL}={folder.path}"}
-        if left := self._client.containers.list(filters=labelled, sparse=True):
-            raise folder.in_use("stop it: docker stop " + " ".join(each.short_id for each in left))
+        found = self._client.containers.list(filters=labelled, sparse=True)
+        return {each.attrs["Names"][0]: each.short_id for each in found}
 
     def lender(self, folder: RunFolder) -> DataMounts:
         self._data = DataMounts(folder.channel_changes, self._can_mount)
@@ -145,6 +152,15 @@ class Containers:
         return Container(container, its_input)
 
     def start(self, rehearsal: Rehearsal, folder: RunFolder, host: str) -> Container:
+        job = {"command": ["train"], "environment": rehearsal.environment()}
+        container = self.create_host(rehearsal, folder, host, **job)
+        hint = "\nTo run without GPUs, set CUDA_VISIBLE_DEVICES to nothing."
+        with _starting(host, hint if rehearsal.gpus_of(host) else ""):
+            container.start()
+        return Container(container)
+
+    def create_host(self, rehearsal: Rehearsal, folder: RunFolder, host: str, **job: Any) -> Any:
+        """`job` has Docker's options for what the host is to run."""
         inside, outside = Layout(), folder.layout(host)
         mounts = [bind(outside.root, inside.root), bind(outside.checkpoints, inside.checkpoints)]
         assert self._data
@@ -154,18 +170,15 @@ class Containers:
                 mounts.append(bind(outside.data / name, inside.data / name, read_only=True))
         gpus = [visible_gpu(index, os.environ) for index in rehearsal.gpus_of(host)]
         devices = [DeviceRequest(device_ids=gpus, capabilities=[["gpu"]])] if gpus else None
-        hint = "\nTo run without GPUs, set CUDA_VISIBLE_DEVICES to nothing." if gpus else ""
         endpoint = self._client.api.create_endpoint_config(aliases=[host])
-        with _starting(host, hint):
+        with _starting(host):
             if not self._network:
                 labels = {LABEL: str(folder.path)}
                 self._network = self._client.networks.create(self._name, labels=labels)
-            container = self._create(
+            return self._create(
                 host,
                 folder,
-                command=["train"],
                 hostname=host,
-                environment=rehearsal.environment(),
                 mounts=mounts,
                 network=self._name,
                 networking_config={self._name: endpoint},
@@ -173,9 +186,8 @@ class Containers:
                 # Only a ceiling. Docker's 64 MB kills data loaders.
                 shm_size=self._info["MemTotal"] // 2,
                 device_requests=devices,
+                **job,
             )
-            container.start()
-        return Container(container)
 
     def clean_up(self, folder: RunFolder) -> None:
         """Ends and removes all that was started, and gives the run's files to the caller."""

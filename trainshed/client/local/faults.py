@@ -124,10 +124,15 @@ class FaultTimer:
                     host.stop()
 
 
-def _workers_start(layout: Layout) -> Event | None:
-    """The host's first such event. Its file may not be there yet, or may end in half a line."""
+def workers_starts(layout: Layout) -> list[Event]:
+    """One for each attempt. The file may not be there yet, or may end in half a line."""
+    starts = []
     with contextlib.suppress(OSError, ValueError), layout.events.open("rb") as lines:
         for event in map(_EVENT.validate_json, lines):
             if event.kind == "started" and event.pids:
-                return event
-    return None
+                starts.append(event)
+    return starts
+
+
+def _workers_start(layout: Layout) -> Event | None:
+    return next(iter(workers_starts(layout)), None)

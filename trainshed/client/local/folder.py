@@ -8,7 +8,8 @@ import os
 import shlex
 import shutil
 import tarfile
-from collections.abc import Iterable, Iterator, Sequence
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,6 +22,7 @@ from ..terminal import say
 from .sync_agent import Store, Version, versions_in
 
 FORMAT = 1
+RUNS = Path("trainshed-runs")
 _MOST_NAMED = 3
 _LOCK = ".lock"
 _COMMAND = ".command"
@@ -39,15 +41,19 @@ class RunFolder:
         self.channel_changes = self.path / ".channel-changes"
         self.downloads = self.path / "downloads"
         self.report = self.path / "report.html"
+        self.earlier = self.path / "earlier"
+        self.results = (self.model_archive, self.output, self.logs, self.trees, self.report)
+        """What each start of the run makes anew."""
         self.lock: int | None = None
         """While a run has the folder, a descriptor. Whoever inherits it keeps other runs out."""
         self._marker = self.path / "run.json"
         self._command = self.path / _COMMAND
+        self.own_files = (self._marker, self._command, self.path / _LOCK)
         self._restored: dict[str, Version] = {}
 
     @property
     def how_to_resume(self) -> str:
-        return f"To resume, run the job again with --output {shlex.quote(str(self.path))}"
+        return f"To resume: trainshed resume {shlex.quote(str(self.path))}"
 
     def log(self, host: str) -> Path:
         return self.logs / f"{host}.log"
@@ -99,13 +105,13 @@ class RunFolder:
         problem = f"{self.path} belongs to a run that is still going. Give another --output"
         return JobError(f"{problem}, or {remedy}")
 
-    def prepare(self, rehearsal: Rehearsal, code: Files) -> None:
+    def prepare(self, rehearsal: Rehearsal, code: Files, about: Mapping[str, Any]) -> None:
         """An earlier run's checkpoints stay to be resumed. The rest of it moves to earlier/N."""
         with os_errors(f"The run's folder {self.path} cannot be set up"):
             self._set_earlier_run_aside()
             file = rehearsal.file
-            facts = {"name": file.name, "metrics": file.sagemaker.metrics}
-            self._write_facts({"format": FORMAT, **facts, "synced": True})
+            facts = {"name": file.name, "image": file.image, "metrics": file.sagemaker.metrics}
+            self._write_facts({"format": FORMAT, **facts, "synced": True, **about})
             for folder in (self.logs, self.checkpoints):
                 folder.mkdir(exist_ok=True)
             self._restored = versions_in(self.checkpoints)
@@ -180,12 +186,11 @@ class RunFolder:
         if not self._marker.exists():
             return
         self._take_hosts_checkpoints()
-        earlier = self.path / "earlier"
-        numbers = [int(path.name) for path in earlier.glob("*") if path.name.isdecimal()]
-        aside = earlier / str(1 + max(numbers, default=0))
+        numbers = [int(path.name) for path in self.earlier.glob("*") if path.name.isdecimal()]
+        aside = self.earlier / str(1 + max(numbers, default=0))
         aside.mkdir(parents=True)
         shutil.copy2(self._marker, aside)
-        for path in (self.model_archive, self.output, self.logs, self.trees, self.report):
+        for path in self.results:
             if path.exists():
                 path.rename(aside / path.name)
 
@@ -227,6 +232,27 @@ class Merged(NamedTuple):
     files: Files
     """Each name has the file of the first host that wrote it."""
     clashes: list[str]
+
+
+def new_folder(name: str) -> Path:
+    """Two runs in one second must not be taken for one that is resumed."""
+    while True:
+        path = RUNS / f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"
+        try:
+            path.mkdir(parents=True)
+            return path
+        except FileExistsError:
+            time.sleep(0.2)
+        except OSError as error:
+            raise JobError(f"The run's folder {path} cannot be made: {error.strerror}.") from None
+
+
+def short_name(path: Path) -> str:
+    """The least that names a run's or a sweep's folder on a command line."""
+    for base in (RUNS.resolve(), Path.cwd()):
+        if base in path.parents:
+            return str(path.relative_to(base))
+    return str(path)
 
 
 def merge(hosts: Iterable[Files]) -> Merged:

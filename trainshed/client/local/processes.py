@@ -83,6 +83,8 @@ def start_agent(folders: list[Path], lock: int | None) -> LocalProcess:
 
 
 class Processes:
+    name = "processes"
+
     def __init__(self) -> None:
         self._link_port = free_port()
         self._hosts: list[LocalProcess] = []

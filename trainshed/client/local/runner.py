@@ -2,24 +2,33 @@
 
 import contextlib
 import dataclasses
+import hashlib
+import json
 import time
 from pathlib import Path
+from typing import Any
 
+from ...contract.checksums import checksum
 from ...contract.errors import JobError
 from ...contract.hyperparameters import SETTING_PREFIX
 from ...contract.settings import named_settings
 from ...contract.verdict import FAILED, STOPPED, read_own_failure
+from ..history import remember
 from ..jobfile.job_file import JobFile
 from ..jobfile.rehearsal import Rehearsal
+from ..jobfile.saved import saved, shown_hyperparameters
+from ..report.finals import final_metrics
 from ..source.code import gathered_code
 from ..source.files import Files, channel_files
 from ..terminal import say
 from .channels import channel_folders, feeding
+from .disk import share_equal_files
 from .engine import Engine
 from .faults import Fault, Phase
-from .folder import RunFolder, files_in
+from .folder import RunFolder, files_in, new_folder
 from .following import Following, Syncing
 from .repeats import account_of_repeats, read_life
+from .run import LocalRun
 
 
 def run_job(
@@ -33,7 +42,7 @@ def run_job(
     """A faulty job is refused before anything is fetched or made."""
     rehearsal = engine.rehearse(file)
     rehearsal.check()
-    _check_inputs(file, download, output)
+    check_inputs(file, download, output)
     if fault and fault.takes_a_host and file.hosts < 2:
         raise JobError(f"--fault {fault.kind} needs another host to notice. Add --hosts 2.")
     listings = {
@@ -48,18 +57,20 @@ def run_job(
         s3.download(aws.Aws(file.sagemaker.region), uri, into)
 
     with gathered_code(file, from_s3) as (file, code):
-        folder = RunFolder(output or _new_folder(file.name))
+        folder = RunFolder(output or new_folder(file.name))
         rehearsal = dataclasses.replace(rehearsal, file=file, copies_channels=copies_channels)
         with folder.claimed():
             engine.check_idle(folder)
             engine.clean_up(folder)  # After a command that was killed, the files are still root's.
-            folder.prepare(rehearsal, code)
+            about = _about(engine, rehearsal, code, download)
+            folder.prepare(rehearsal, code, about)
+            remember(str(folder.path))
             try:
                 for name, channel in file.channels.items():
                     if channel.s3 and not channel.local:
                         from_s3(channel.s3, folder.downloads / name)
                         listings[name] = channel_files(folder.downloads / name)
-                _Runner(engine, rehearsal, folder, code, listings).run(fault)
+                _Runner(engine, rehearsal, folder, code, listings, about).run(fault)
             finally:
                 folder.forget_secrets(rehearsal)
     return folder
@@ -72,6 +83,7 @@ class _Runner:
     folder: RunFolder
     code: Files
     listings: dict[str, Files]
+    about: dict[str, Any]
     problems: list[str] = dataclasses.field(default_factory=list)
     """Ours. A job that has missed data because of one has not succeeded."""
 
@@ -90,12 +102,12 @@ class _Runner:
             folder.forget_secrets(rehearsal)
             before = read_life(folder.log(rehearsal.hosts[0]))
             had_checkpoints = bool(files_in(folder.checkpoints))
-            folder.prepare(rehearsal, self.code)
+            folder.prepare(rehearsal, self.code, self.about)
             self.run(fault=None)
             after = read_life(folder.log(rehearsal.hosts[0]))
             say(account_of_repeats(before, after, had_checkpoints))
             return
-        self._conclude(exit_codes)
+        self._conclude(exit_codes, following.was_interrupted)
 
     def _run_hosts(self, following: Following) -> dict[str, int]:
         """Returns their exit codes, once what they made has been gathered."""
@@ -114,9 +126,11 @@ class _Runner:
             folder.note(synced=True)
         if not syncing.was_cut_off:  # Hosts that vanish upload no model and no output.
             folder.collect(rehearsal.hosts)
+        if not (syncing.was_cut_off or syncing.problem):  # Or a resume needs the files' times.
+            share_equal_files(folder)
         return exit_codes
 
-    def _conclude(self, exit_codes: dict[str, int]) -> None:
+    def _conclude(self, exit_codes: dict[str, int], was_interrupted: bool) -> None:
         folder = self.folder
         exit_code, reason = next(filter(None, exit_codes.values()), 0), ""
         if exit_code:
@@ -126,7 +140,8 @@ class _Runner:
             exit_code, reason = FAILED, self.problems[0]
         # A host that was killed leaves its script's own failure file as it is.
         reason = self.rehearsal.file.secrets.text(reason)
-        folder.note(exit_code=exit_code, reason=reason)
+        folder.note(exit_code=exit_code, reason=reason, interrupted=was_interrupted)
+        folder.note(final_metrics=final_metrics(LocalRun(folder.path)))
         if exit_code == 0:
             say("Completed.")
         elif reason:
@@ -142,20 +157,24 @@ class _Runner:
                 say(f"{label}: {path}")
 
 
-def _new_folder(name: str) -> Path:
-    """Two runs in one second must not be taken for one that is resumed."""
-    while True:
-        path = Path("trainshed-runs", f"{name}-{time.strftime('%Y%m%d-%H%M%S')}")
-        try:
-            path.mkdir(parents=True)
-            return path
-        except FileExistsError:
-            time.sleep(0.2)
-        except OSError as error:
-            raise JobError(f"The run's folder {path} cannot be made: {error.strerror}.") from None
+def _about(engine: Engine, rehearsal: Rehearsal, code: Files, download: bool) -> dict[str, Any]:
+    """What run.json keeps for listing, comparing and resuming the run."""
+    file = rehearsal.file
+    programs = [name for name in code if name.endswith((".py", ".sh", "requirements.txt"))]
+    listing = json.dumps({name: checksum(code[name]) for name in sorted(programs)})
+    return {
+        "code_digest": hashlib.sha256(listing.encode()).hexdigest()[:8] if code else None,
+        "started": time.time(),
+        "engine": engine.name,
+        "gpus": rehearsal.machine.gpus,
+        "download": download,
+        "copy_channels": rehearsal.copies_channels,
+        "hyperparameters": shown_hyperparameters(file.hyperparameters, file.secrets),
+        **saved(file),
+    }
 
 
-def _check_inputs(file: JobFile, download: bool, output: Path | None) -> None:
+def check_inputs(file: JobFile, download: bool, output: Path | None) -> None:
     if file.script and (file.source is None or (isinstance(file.source, str) and not download)):
         problem = f"the code of {file.script} is not on this machine. Add --source FOLDER"
         raise file.places.error(("source",), problem + (", or --download." if file.source else "."))
