@@ -73,6 +73,7 @@ while time.time() < end:
 
 def train(checkout, root, **variables):
     environment = os.environ | {"SAGEMAKER_BASE_DIR": str(root), "OMP_NUM_THREADS": "1"}
+    environment |= {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(root / "bytecode")}
     command = [sys.executable, "-m", "trainshed.train"]
     began = time.perf_counter()
     ended = subprocess.run(

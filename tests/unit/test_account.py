@@ -18,6 +18,7 @@ from trainshed.supervise.monitor.account import (
 )
 from trainshed.supervise.monitor.activities import Activity
 from trainshed.supervise.monitor.profile import Profile
+from trainshed.supervise.monitor.samples import Samples
 from trainshed.supervise.monitor.usage import History, Meter
 
 
@@ -115,3 +116,22 @@ def test_a_containers_memory_is_its_cgroups_without_the_page_cache(tmp_path, fil
         (tmp_path / name).write_text(text)
     memory = Meter([], tmp_path).read().memory
     assert (memory.used, memory.free) == (400, 600)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "",
+        "\0\xff",
+        "0\t1\t9\n\nnan [0]\n\n1\tf\ta.py",
+        "0\t1\t9\n\n1 [7]\n\n1\tf\ta.py",
+        "0\t1\t9\n\n\n\n",
+    ],
+)
+def test_a_damaged_file_of_samples_is_dropped_and_the_rest_count(tmp_path, text):
+    (tmp_path / "rank-0.1.1.samples").write_text(text)
+    (tmp_path / "rank-0.1.2.samples").write_text("3\t1\t9\n\n0.5 [0]\n\n1\tsave\tdonnées 1.py")
+    samples = Samples(tmp_path, tmp_path, Profile(tmp_path))
+    samples.collect()
+    assert {rank: own.seconds for rank, own in samples.ranks.items()} == {3: {Activity.SAVING: 0.5}}
+    assert list(tmp_path.iterdir()) == []

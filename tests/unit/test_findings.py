@@ -49,6 +49,8 @@ def stack(*frames):
         ([f"{LIB}/torch/autograd/function.py save_for_backward"], "", "computing"),
         (["/code/main.py validate", LOADER], "", "evaluating"),
         (["/code/main.py train_and_evaluate", LOADER], "", "data"),
+        (["/code/main.py train_one_epoch", "/code/main.py evaluate"], "", "evaluating"),
+        (["/code/main.py run_test", BACKWARD], "", "blocked"),
         (["/code/main.py retrieval"], "", "computing"),
         (["/env/lib/python3.11/subprocess.py wait"], "", "delegating"),
     ],
@@ -101,6 +103,7 @@ SLOW = {
     "a rank": (slow([5], {DECODE: 4}), "slow_rank", [5], "decode_images"),
     "rank 0": (slow([0], {FORWARD: 7}), "slow_rank", [0], "forward"),
     "by itself": (slow([2], {LOG: 3}), "slow_rank", [2], "write_summaries"),
+    "another way": (slow([2], {FORWARD: 0, LOG: 9}), "slow_rank", [2], "write_summaries"),
     "later on": (slow([1], {FORWARD: 8}, after=6), "slow_rank", [1], "forward"),
     "a host": (slow([4, 5, 6, 7], {FORWARD: 8}), "slow_host", [4, 5, 6, 7], "forward"),
     "all loaders": (slow(range(8), {DECODE: 4}), "slow_data", [*range(8)], "decode_images"),
@@ -114,7 +117,7 @@ HEALTHY = {
     "rank 0 logs": lambda r, _: usual({LOG: 5} if r == 0 else {}),
     "each host's first logs": lambda r, _: usual({LOG: 5} if r % 4 == 0 else {}),
     "one prepares": lambda r, _: {LOG: 1, WAIT: 0} if r == 4 else {},
-    "another role": lambda r, _: {OTHER_ROLE: 20} if r == 7 else usual(),
+    "another role": lambda r, _: {OTHER_ROLE: 20, WAIT: 0} if r == 7 else usual(),
 }
 
 

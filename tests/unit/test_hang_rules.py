@@ -42,7 +42,7 @@ CYCLE = [WAITING] * 4, [call(0), call(1), call(2), call(3, group="nccl:1")]
 APART = [ELSEWHERE] * 4, []
 CASES = {
     "a mismatch": (MISMATCH, {}, 60),
-    "a mismatch, while something works": (MISMATCH, {"signs": [Sign.WORK]}, 60),
+    "a mismatch, while something works": (MISMATCH, {"signs": [Sign.WORK]}, NEVER),
     "a mismatch, with the watch off": (MISMATCH, {"hang_timeout": 0}, NEVER),
     "each waits for another": (CYCLE, {}, 60),
     "the same, while data travels": (CYCLE, {"signs": [Sign.DOUBT]}, NEVER),

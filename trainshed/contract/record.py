@@ -60,7 +60,7 @@ class WorkerEntry:
     peak_memory_kib: int
 
 
-@dataclass
+@dataclass(eq=False, repr=False)  # Each method that it makes slows every job's start.
 class FindingEntry:
     time: float
     kind: str
@@ -72,7 +72,7 @@ class FindingEntry:
     """Each of these three is empty where it does not apply."""
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Account:
     seconds: float
     parts: dict[str, float]
@@ -82,7 +82,7 @@ class Account:
     mfu: float | None
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Record:
     format: int
     host: str

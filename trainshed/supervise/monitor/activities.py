@@ -76,10 +76,14 @@ _DELEGATING = re.compile(
     r"|/multiprocessing/(spawn|process)\.py join$",
     re.MULTILINE,
 )
-_STEP = re.compile(
+_LEARNING = re.compile(
     r"/autograd/\w+\.py (_engine_run_)?backward$|/optim/optimizer\.py wrapper$"
-    r"|/parallel/distributed\.py forward$|/eager/backprop\.py gradient$"
-    r"| (training_step|train_step|take_step)$|/keras\w*/.* (multi_step_on_iterator|function)$"
+    r"|/eager/backprop\.py gradient$| (take_step|train(ing)?_(one_)?(step|batch|epoch))$",
+    re.MULTILINE,
+)
+_STEP = re.compile(
+    rf"{_LEARNING.pattern}|/parallel/distributed\.py forward$"
+    r"|/keras\w*/.* (multi_step_on_iterator|function)$"
     r"|/polymorphic_function/atomic_function\.py |/distributed_c10d\.py all_reduce$"
     r"|/horovod/\w+/\w+\.py (grouped_)?allreduce$",
     re.MULTILINE,
@@ -111,7 +115,9 @@ def classify(stack: Sequence[Frame], source: str) -> Activity:
         return Activity.DATA if data else Activity.DELEGATING
     if is_collective(stack, source):
         return Activity.COLLECTIVE
-    if _EVALUATING.search(_NOT_EVALUATING.sub("", text)) and not is_step(stack):
+    # An epoch may hold an evaluation, and a function named `test` may hold all the training.
+    inside_learning = _LEARNING.split(text)[-1]
+    if _EVALUATING.search(_NOT_EVALUATING.sub("", inside_learning)):
         return Activity.EVALUATING
     if data:
         return Activity.DATA

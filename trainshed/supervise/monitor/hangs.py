@@ -137,11 +137,9 @@ class HangWatch:
         timeout, states = self._settings.hang_timeout, self._states()
         if timeout == 0:
             return False
-        inert = without(Sign.WORK, Sign.DOUBT)
-        if blockage and blockage.is_mismatch and now - self._still_since >= DEADLOCK_TIMEOUT:
-            return True
         holding_up = {rank for rank, state in states.items() if state != State.WAITING}
-        if blockage and blockage.absent and not holding_up and inert >= DEADLOCK_TIMEOUT:
+        is_deadlock = blockage and (blockage.is_mismatch or (blockage.absent and not holding_up))
+        if is_deadlock and without(Sign.WORK, Sign.DOUBT) >= DEADLOCK_TIMEOUT:
             return True
         if timeout is not None:
             return without(Sign.WORK) >= timeout

@@ -194,7 +194,7 @@ def _interpret(stack: tuple[Frame, ...], code: Path) -> Sample:
     innermost = stack[-1]
     source = activities.source_line(os.path.join(code, innermost.file), innermost.line)
     activity = activities.classify(stack, source)
-    is_step = activity is not Activity.STARTING and activities.is_step(stack)
+    is_step = activity not in (Activity.STARTING, Activity.EVALUATING) and activities.is_step(stack)
     return Sample(0.0, stack, activities.place_of(stack, activity, str(code)), is_step)
 
 

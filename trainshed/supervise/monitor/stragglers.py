@@ -116,13 +116,13 @@ def _holds_back(
 
 def _runs_the_same(rank: Rank, typical: Sequence[Slice]) -> bool:
     """A rank with another role, such as an actor beside a learner, is not to be compared."""
-    visited = {(place.function, place.file) for each in rank.slices for place in each.shares}
-    usual = _mean([each.shares for each in typical])
-    # Their work says more than their waits, unless it is all hidden in a compiled step.
-    if sum(_work(usual).values()) >= 5 * _TRACE:
-        usual = dict(_work(usual))
-    common = sum(share for place, share in usual.items() if (place.function, place.file) in visited)
-    return common > _LEAST_SAME_PROGRAM * sum(usual.values())
+    own, usual = merged(rank.slices).shares, merged(typical).shares
+    if any(place.activity in WAITS and place in usual for place in own):
+        return True
+    # The slowest rank may pass through the collectives too quickly to be seen there.
+    visited, work = {(place.function, place.file) for place in own}, _work(usual)
+    common = sum(share for place, share in work.items() if (place.function, place.file) in visited)
+    return common > _LEAST_SAME_PROGRAM * sum(work.values())
 
 
 def _is_starved(rank: Rank) -> bool:
@@ -180,11 +180,10 @@ def _describe_slow(
     the = "The other" if len(slow) + len(others) == len(ranks) else "Another"
     wait = f"{the} {waiters} for {'it' if is_one else 'them'} {lag:.0%} of the time."
     text = f"{who} {evidence}. {wait} {advice}"
+    topic = "slow_host" if is_host else "slow_rank"
     if is_host:
-        return Finding(
-            "slow_host", f"{hosts[0]} is slow. {text}", hosts[0], numbers, place.function
-        )
-    return Finding("slow_rank", text, hosts[0] if len(hosts) == 1 else "", numbers, place.function)
+        text = f"{hosts[0]} is slow. {text}"
+    return Finding(topic, text, hosts[0] if len(hosts) == 1 else "", numbers, place.function)
 
 
 def _work(shares: Shares, but: Container[Place] = ()) -> Shares:
