@@ -2,10 +2,12 @@
 
 import re
 from dataclasses import dataclass
+from pathlib import Path
 
 from trainshed.contract.values import boolean, number, one_of, whole_number
 from trainshed.dispatch.declaration import (
     ChannelUse,
+    Export,
     Model,
     Options,
     option,
@@ -14,6 +16,7 @@ from trainshed.dispatch.declaration import (
 )
 
 from ..shared.common_options import HOROVOD_METRICS, HorovodOptions
+from ..shared.exports import read_config
 from ..shared.metric_names import metric_regexes
 
 _COUNT = whole_number(1)
@@ -109,10 +112,15 @@ def _check(given: Options, _world_size: int) -> None:
         raise given.refusal("load-from", " and checkpoint_name name two starting points.")
 
 
+def _is_export(folder: Path) -> bool:
+    return read_config(folder).get("architectures") == ["AlbertForPreTraining"]
+
+
 MODEL = Model(
     name="albert",
     framework="tensorflow",
     engine="mpi",
+    export=Export(_is_export, "torch"),
     telltale_keys=frozenset({"model-size", "total-steps"}),
     result_options=result_options_of(AlbertOptions),
     check=_check,

@@ -60,7 +60,7 @@ def binarise(run: Run, corpus: Corpus, folders: list[Path], joined: bool, into: 
         _learn_codes(words[0] + words[1], options.bpe_operations, into / CODES)
     if codes or given_dictionaries:
         run.say_not_needed(["bpe-operations"], "a channel gives the vocabulary")
-    segment = _segmenter(into / CODES)
+    segment = segmenter(into / CODES)
     if given_dictionaries:
         copy_dictionaries(corpus, folders, into)
     else:
@@ -134,7 +134,7 @@ def _learn_codes(words: Counter[str], operations: int, path: Path) -> None:
         path.write_text(codes.getvalue(), "utf-8")
 
 
-def _segmenter(codes: Path) -> Segmenter:
+def segmenter(codes: Path) -> Segmenter:
     if not codes.exists():
         return lambda word: (word,)
     with codes.open(encoding="utf-8") as file:
@@ -157,10 +157,14 @@ def _build_dictionary(words: Counter[str], segment: Segmenter) -> Any:
     return dictionary
 
 
+def encode_tokens(line: str, segment: Segmenter, dictionary: Any) -> list[int]:
+    ids = [dictionary.index(piece) for word in line.split() for piece in segment(word)]
+    return [*ids, dictionary.eos()]
+
+
 def _write_binary(tokens: Path, segment: Segmenter, dictionary: Any, prefix: Path) -> None:
     builder = indexed_dataset.make_builder(f"{prefix}.bin", "mmap", len(dictionary))
     with tokens.open(encoding="utf-8", newline="\n") as file:
         for line in file:
-            ids = [dictionary.index(piece) for word in line.split() for piece in segment(word)]
-            builder.add_item(torch.tensor([*ids, dictionary.eos()]))
+            builder.add_item(torch.tensor(encode_tokens(line, segment, dictionary)))
     builder.finalize(f"{prefix}.idx")

@@ -16,6 +16,7 @@ from .binarise import REFERENCES, build_tokenizer
 from .corpus import Corpus
 from .declaration import FairseqOptions
 
+UNKNOWN = "UNKNOWN"
 _SAMPLES_SHOWN = 3
 
 
@@ -28,14 +29,16 @@ def measure_bleu(
     translated = sorted(pair for share in ranks.gather(mine) for pair in share)
     if not run.is_main:
         return {}
-    decode = _decoder(run, cfg, task.target_dictionary, corpus)
+    tokenizer = build_tokenizer(run.options.read(FairseqOptions), corpus.source, corpus.target)
+    is_chosen = "tokenizer" in run.options.spelling
+    decode = build_decoder(cfg, task.target_dictionary, tokenizer, corpus.is_binary, is_chosen)
     dataset = task.dataset(corpus.scored)
     if corpus.is_binary:
         references = [decode(dataset.tgt[i].tolist(), "UNKNOWNINREFERENCE") for i, _ in translated]
     else:
         lines = list(read_lines(data / REFERENCES))
         references = [lines[index] for index, _ in translated]
-    hypotheses = [decode(tokens, "UNKNOWN") for _, tokens in translated]
+    hypotheses = [decode(tokens, UNKNOWN) for _, tokens in translated]
     # A sentence that was skipped for its length keeps its line, empty.
     by_index = dict(zip((index for index, _ in translated), hypotheses, strict=True))
     text = "".join(f"{by_index.get(index, '')}\n" for index in range(len(dataset)))
@@ -68,17 +71,19 @@ def _translate(trainer: Any, corpus: Corpus) -> list[tuple[int, list[int]]]:
     return translated
 
 
-def _decoder(
-    run: Run, cfg: Any, dictionary: Any, corpus: Corpus
+def build_decoder(
+    cfg: Any, dictionary: Any, tokenizer: Any, is_binary: bool, is_chosen: bool
 ) -> Callable[[list[int], str], str]:
-    """Unknown tokens are spelled differently on the two sides, so that they never match."""
-    tokenizer = build_tokenizer(run.options.read(FairseqOptions), corpus.source, corpus.target)
-    is_sentencepiece = corpus.is_binary and any(s.startswith("▁") for s in dictionary.symbols)
+    """Unknown tokens are spelled differently on the two sides, so that they never match.
+
+    `is_binary` says that the data was a data-bin, and `is_chosen` that the job named its tokenizer.
+    """
+    is_sentencepiece = is_binary and any(s.startswith("▁") for s in dictionary.symbols)
     subwords = cfg.common_eval.post_process or (
         "sentencepiece" if is_sentencepiece else "subword_nmt"
     )
     # SentencePiece restores the spaces itself.
-    detokenise = subwords != "sentencepiece" or "tokenizer" in run.options.spelling
+    detokenise = subwords != "sentencepiece" or is_chosen
 
     def decode(tokens: list[int], unknown: str) -> str:
         text = data_utils.post_process(dictionary.string(tokens, unk_string=unknown), subwords)

@@ -2,12 +2,15 @@
 
 import re
 from dataclasses import dataclass
+from pathlib import Path
 
 from trainshed.contract.values import boolean, duration, one_of, whole_number
-from trainshed.dispatch.declaration import ChannelUse, Model, option, options_of
+from trainshed.dispatch.declaration import ChannelUse, Export, Model, option, options_of
 
 from ..shared.metric_names import metric_regexes
 from .flag_checks import check_flags
+
+BEST = "checkpoint_best.pt"
 
 
 def _language(text: str) -> str:
@@ -50,10 +53,15 @@ class FairseqOptions:
     )
 
 
+def _is_export(folder: Path) -> bool:
+    return (folder / BEST).is_file() and any(folder.glob("dict.*.txt"))
+
+
 MODEL = Model(
     name="fairseq",
     framework="torch",
     engine="torch",
+    export=Export(_is_export, "torch"),
     telltale_keys=frozenset({"arch"}),
     passes_on_options=True,
     world_size_option="distributed-world-size",

@@ -22,9 +22,9 @@ from ..shared.training.position import POSITION, Position
 from ..shared.training.trainable import Trainable
 from .corpus import CODES, dictionary_name, find_file, find_named
 from .data_bin import clean_dictionary
+from .declaration import BEST
 
 LAST = "checkpoint_last.pt"
-BEST = "checkpoint_best.pt"
 _USUAL_NAMES = (BEST, "model.pt", LAST)
 _RESETS = ("reset_optimizer", "reset_lr_scheduler", "reset_meters", "reset_dataloader")
 

@@ -1,11 +1,13 @@
 """The faster-rcnn model's declaration."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from trainshed.contract.settings import MAX_PROCESSES_PER_HOST
 from trainshed.contract.values import boolean, number, one_of, whole_number
 from trainshed.dispatch.declaration import (
     ChannelUse,
+    Export,
     Model,
     Options,
     option,
@@ -138,10 +140,15 @@ def _check(given: Options, _world_size: int) -> None:
     original_job.check_precision(given, options.fp16, options.precision)
 
 
+def _is_export(folder: Path) -> bool:
+    return (folder / "saved_model.pb").is_file() and (folder / "categories.json").is_file()
+
+
 MODEL = Model(
     name="faster-rcnn",
     framework="tensorflow",
     engine="mpi",
+    export=Export(_is_export, "tensorflow"),
     telltale_keys=frozenset({"base-learning-rate", "batch-size-per-device"}),
     processes_option="num-workers-per-host",
     result_options=result_options_of(DetectorOptions),

@@ -25,7 +25,7 @@ _LABEL_COLUMNS = (
     "target",
     "class",
 )
-_USUAL_TEXTS = (
+USUAL_TEXTS = (
     *(("sentence1", "sentence2"), ("premise", "hypothesis"), ("question1", "question2")),
     *(
         ("#1 string", "#2 string"),
@@ -65,7 +65,7 @@ class Columns:
         for file in files:
             self.undecided[file] = 0
             known = {
-                name for names in (self._labels, *(self.texts or _USUAL_TEXTS)) for name in names
+                name for names in (self._labels, *(self.texts or USUAL_TEXTS)) for name in names
             }
             for row in read_rows(file, known, self._headerless):
                 self.texts = self.texts or self._choose_texts(row)
@@ -93,7 +93,7 @@ class Columns:
 
     def _choose_texts(self, row: Row) -> list[tuple[str, ...]]:
         label = next((name for name in self._labels if name in row.values), None)
-        usual = next((names for names in _USUAL_TEXTS if set(names) <= row.values.keys()), None)
+        usual = next((names for names in USUAL_TEXTS if set(names) <= row.values.keys()), None)
         others = [name for name in row.values if name != label and not _NOT_TEXT.fullmatch(name)]
         if not usual and label and not 1 <= len(others) <= 2:
             raise JobError(
@@ -118,7 +118,11 @@ def _text(row: Row, column: str) -> str:
     value = row.values[column]
     if value is None or isinstance(value, dict | list | bytes):
         raise JobError(f"{row.place}: expected text in {column!r}, but got {str(value)[:40]}.")
-    return str(value).strip().encode(errors="replace").decode()
+    return plain_text(str(value))
+
+
+def plain_text(text: str) -> str:
+    return text.strip().encode(errors="replace").decode()
 
 
 def _label(row: Row, column: str, may_be_empty: bool) -> str:

@@ -46,6 +46,12 @@ def train_and_evaluate(run: Run, args: GlueOptions, data: Data | None) -> None:
         split: _tokenise(run, ranks, args, data, split, labels, pretrained) for split in data.files
     }
 
+    pretrained.notes = {
+        "model": "glue",
+        "max_seq_length": args.max_seq_length,
+        "pad_to_max_length": args.pad_to_max_length,
+        "text_columns": data.columns.texts,
+    }
     model = pretrained.load(transformers.AutoModelForSequenceClassification)
     task = Classification(args, pretrained, model, labels, splits)
     replica = replica_class(run, args, ranks, hardware, model)

@@ -19,6 +19,12 @@ _CHUNK = 2048
 _COLUMNS = {"ids": np.int32, "types": np.int8, "lengths": np.int32, "labels": np.float64}
 
 
+def encode(tokenizer: Any, examples: list[list[str]], longest: int) -> Any:
+    """Each example has one text, or each has two."""
+    columns = [list(column) for column in zip(*examples, strict=True)]
+    return tokenizer(*columns, truncation=True, max_length=longest, return_token_type_ids=True)
+
+
 def write_tokens(
     examples: Iterator[Example], labels: Labels, tokenizer: Any, longest: int, folder: Path
 ) -> None:
@@ -27,10 +33,7 @@ def write_tokens(
         files = {name: stack.enter_context((folder / name).open("wb")) for name in _COLUMNS}
         lists = stack.enter_context(RowWriter(folder / "classes")) if labels.is_multiple else None
         while chunk := list(itertools.islice(examples, _CHUNK)):
-            texts = [list(column) for column in zip(*(each.texts for each in chunk), strict=True)]
-            encoded = tokenizer(
-                *texts, truncation=True, max_length=longest, return_token_type_ids=True
-            )
+            encoded = encode(tokenizer, [each.texts for each in chunk], longest)
             lengths = list(map(len, encoded["input_ids"]))
             cut += lengths.count(longest)
             columns = {

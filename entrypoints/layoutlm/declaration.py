@@ -1,9 +1,12 @@
 """The layoutlm model's declaration."""
 
+import re
 from collections.abc import Mapping
+from pathlib import Path
 
-from trainshed.dispatch.declaration import ChannelUse, Model, options_of, result_options_of
+from trainshed.dispatch.declaration import ChannelUse, Export, Model, options_of, result_options_of
 
+from ..shared.exports import read_config, read_notes
 from ..shared.hugging_face.arguments import check_arguments
 from ..shared.hugging_face.options import MODEL_CHANNEL
 from ..shared.metric_names import metric_regexes
@@ -24,10 +27,20 @@ class _LayoutLM(Model):
         return not self.telltale_keys.isdisjoint(given)
 
 
+def _is_export(folder: Path) -> bool:
+    """One of version 0.1.0 has no notes. Its seq2seq model is served as any other."""
+    classes = str(read_config(folder).get("architectures"))
+    is_for_pages = re.search(
+        r"LayoutLM(v\d)?For(TokenClassification|MaskedLM|Pretraining)", classes
+    )
+    return is_for_pages is not None or read_notes(folder).get("model") == "layoutlm"
+
+
 MODEL = _LayoutLM(
     name="layoutlm",
     framework="torch",
     engine="torch",
+    export=Export(_is_export, "torch"),
     telltale_keys=frozenset({"annotation-attr", "textract-prefix", "images-prefix"}),
     result_options=result_options_of(LayoutOptions),
     passes_on_options=True,

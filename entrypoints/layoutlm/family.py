@@ -24,10 +24,29 @@ _V2_IMAGE_SIDE = 224
 _V3_SCALING = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
 
 
+class PageImages:
+    """How a model takes the pages' thumbnails."""
+
+    def __init__(self, version: str, config: Any, folder: Path | None) -> None:
+        self._version = version
+        self.can_be_seen: bool = version == V2 or (version == V3 and config.visual_embed)
+        self.side: int = config.input_size if version == V3 else _V2_IMAGE_SIDE
+        self.scaling = _scaling_in(folder) if version == V3 else {}
+
+    def as_input(self, thumbnails: "np.ndarray") -> Batch:
+        """What the version's own image processor would make of them."""
+        pixels = torch.from_numpy(thumbnails).float()
+        if self._version == V2:
+            return {"image": pixels.flip(-1).permute(0, 3, 1, 2).contiguous()}
+        mean, deviation = (torch.tensor(self.scaling[name]) for name in _V3_SCALING)
+        scaled = (pixels / 255 - mean) / deviation
+        return {"pixel_values": scaled.permute(0, 3, 1, 2).contiguous()}
+
+
 class Family:
     def __init__(self, run: Run, args: LayoutOptions, pretrained: Pretrained) -> None:
         self._run, self._pretrained = run, pretrained
-        self.version = _version_of(pretrained.config, args.task_name)
+        self.version = version_of(pretrained.config, args.task_name)
         self.tokenizer = pretrained.tokenizer
         _check_tokenizer(pretrained, args.task_name)
         config_class = self.named("Config")
@@ -37,13 +56,13 @@ class Family:
             pretrained.config = config_class(**values)
         self.config = pretrained.config
         self.longest = pretrained.longest_input(args.max_seq_length)
-        self.image_side: int = self.config.input_size if self.version == V3 else _V2_IMAGE_SIDE
-        self.sees_pages = self._decide_on_images()
         source = pretrained.folder or pretrained.tokenizer_folder
-        self._scaling = _scaling_in(source) if self.version == V3 else {}
+        self._images = PageImages(self.version, self.config, source)
+        self.image_side = self._images.side
+        self.sees_pages = self._decide_on_images()
 
     def named(self, ending: str) -> Any:
-        return getattr(transformers, self.version + ending)
+        return named(self.version, ending)
 
     def load(self, model_class: Any) -> Any:
         folder = self._pretrained.folder
@@ -63,13 +82,7 @@ class Family:
         return model
 
     def image_input(self, thumbnails: "np.ndarray") -> Batch:
-        """What the version's own image processor would make of them."""
-        pixels = torch.from_numpy(thumbnails).float()
-        if self.version == V2:
-            return {"image": pixels.flip(-1).permute(0, 3, 1, 2).contiguous()}
-        mean, deviation = (torch.tensor(self._scaling[name]) for name in _V3_SCALING)
-        scaled = (pixels / 255 - mean) / deviation
-        return {"pixel_values": scaled.permute(0, 3, 1, 2).contiguous()}
+        return self._images.as_input(thumbnails)
 
     def save(self, model_class: Any, replica: Replica, folder: Path) -> None:
         self._pretrained.save(model_class, replica, folder)
@@ -81,12 +94,12 @@ class Family:
             "image_processor_type": f"{self.version}ImageProcessor",
             "apply_ocr": False,  # The words are Textract's.
             "size": {"height": self.image_side, "width": self.image_side},
-            **self._scaling,
+            **self._images.scaling,
         }
         (folder / "preprocessor_config.json").write_text(json.dumps(processor, indent=2) + "\n")
 
     def _decide_on_images(self) -> bool:
-        can_see = self.version == V2 or (self.version == V3 and self.config.visual_embed)
+        can_see = self._images.can_be_seen
         has_images = "images" in self._run.channels
         if can_see and has_images:
             return True
@@ -101,7 +114,11 @@ class Family:
         return False
 
 
-def _version_of(config: Any, task: str) -> str:
+def named(version: str, ending: str) -> Any:
+    return getattr(transformers, version + ending)
+
+
+def version_of(config: Any, task: str) -> str:
     if config.model_type not in _VERSIONS:
         raise JobError(
             f"The {task} task needs a LayoutLM, or a BERT to start one from, but this model's "

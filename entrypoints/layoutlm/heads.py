@@ -6,18 +6,18 @@ import torch
 import transformers
 
 from ..shared.hugging_face.task import Batch
-from .family import V1, Family
+from .family import V1, named
 
 
-def pretraining_classes(family: Family) -> tuple[Any, Any]:
+def pretraining_classes(version: str) -> tuple[Any, Any]:
     """The class to train, and the one to save.
 
     The first predicts only the masked tokens, which spares most of the vocabulary's large product.
     """
-    if family.version == V1:
+    if version == V1:
         return LayoutLMForPretraining, transformers.LayoutLMForMaskedLM
-    with_heads = _with_heads(family.named("PreTrainedModel"), family.named("Model"))
-    with_heads.__name__ = f"{family.version}ForPretraining"
+    with_heads = _with_heads(named(version, "PreTrainedModel"), named(version, "Model"))
+    with_heads.__name__ = f"{version}ForPretraining"
     return with_heads, with_heads
 
 

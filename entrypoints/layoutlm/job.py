@@ -76,6 +76,11 @@ def _page_task(
     run: Run, args: LayoutOptions, documents: Documents, pretrained: Pretrained, prepare: Prepare
 ) -> tagging.Tagging | pretraining.Pretraining:
     family = Family(run, args, pretrained)
+    pretrained.notes = {
+        "model": "layoutlm",
+        "max_seq_length": family.longest,
+        "sees_pages": family.sees_pages,
+    }
     if documents.classes:
         names = tagging.name_classes(documents.classes, family.config)
         run.say(f"The labels are {', '.join(names[:40])}.")
@@ -122,6 +127,7 @@ def _text_task(
         )
     require_metric(args, normalising.SCORE_NAMES)
     args = dataclasses.replace(args, max_seq_length=pretrained.longest_input(args.max_seq_length))
+    pretrained.notes = {"model": "layoutlm", "max_seq_length": args.max_seq_length}
 
     def write(split: str, folder: Path) -> None:
         cut = normalising.write_pairs(texts.pairs(split), pretrained.tokenizer, args, folder)

@@ -37,10 +37,14 @@ class Pages:
     def inputs(
         self, examples: "np.ndarray", tokens: "np.ndarray", thumbnails: Sequence["np.ndarray"]
     ) -> Batch:
-        arrays = {
-            "input_ids": tokens["id"],
-            "bbox": tokens["box"],
-            "attention_mask": np.arange(tokens.shape[1]) < self.lengths[examples, None],
-        }
-        inputs = {name: torch.from_numpy(each.astype(np.int64)) for name, each in arrays.items()}
+        inputs = text_inputs(tokens, self.lengths[examples])
         return inputs | (self._family.image_input(np.stack(thumbnails)) if thumbnails else {})
+
+
+def text_inputs(tokens: "np.ndarray", lengths: "np.ndarray") -> Batch:
+    arrays = {
+        "input_ids": tokens["id"],
+        "bbox": tokens["box"],
+        "attention_mask": np.arange(tokens.shape[1]) < lengths[:, None],
+    }
+    return {name: torch.from_numpy(each.astype(np.int64)) for name, each in arrays.items()}

@@ -86,7 +86,7 @@ class Pretraining(Task):
     def __init__(self, args: LayoutOptions, family: Family, splits: Mapping[str, Pages]) -> None:
         self._args, self._family, self._splits = args, family, splits
         self._objectives = objectives(args, family)
-        trained_class, self._saved_class = pretraining_classes(family)
+        trained_class, self._saved_class = pretraining_classes(family.version)
         self.model = family.load(trained_class)
         for name in {"tia", "tim"} - {*self._objectives}:
             if head := getattr(self.model, f"{name}_head", None):

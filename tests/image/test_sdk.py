@@ -1,4 +1,4 @@
-"""The real SageMaker SDKs train against the image, in their local modes."""
+"""The real SageMaker SDKs train and serve with the image, in their local modes."""
 
 import json
 import os
@@ -10,8 +10,10 @@ import pytest
 
 from support.aws import OFFLINE
 from support.containers import IMAGE, docker
+from support.packages import archive
 from support.processes import Logged
 from support.trees import PROJECT
+from trainshed.contract.machine import free_port
 
 pytestmark = pytest.mark.container
 
@@ -42,6 +44,13 @@ SCRIPT = """
         dist.barrier()
     dist.destroy_process_group()
 """
+HANDLER = """
+    import json, torch
+    def model_fn(model_dir):
+        model = torch.nn.Linear(2, 1, bias=False)
+        model.weight.data = torch.tensor(json.load(open(model_dir + "/weights.json")))
+        return model
+"""
 
 
 @pytest.fixture
@@ -61,15 +70,18 @@ def folder(tmp_path):
             docker("network", "rm", network, check=False)
 
 
-def train(sdk, folder, hosts, route, image=IMAGE):
+def run_client(sdk, client, folder, *arguments):
     python = PROJECT / ".build" / f"sdk-{sdk}" / "bin" / "python"
     if not python.exists():
         pytest.fail(f"{python} is missing: `make test` installs it.")
-    client = Path(__file__).with_name("sdk_clients") / f"{sdk}.py"
-    inside = OFFLINE | {"RES_OPTIONS": "timeout:1 attempts:1"}
     environment = os.environ | {"SAGEMAKER_USER_CONFIG_OVERRIDE": str(folder / "sdk.yaml")}
-    command = [python, client, image, folder, str(hosts), route, json.dumps(inside)]
+    command = [python, Path(__file__).with_name("sdk_clients") / client, *arguments]
     assert Logged(command, folder / "log", env=environment, cwd=folder).wait() == 0
+
+
+def train(sdk, folder, hosts, route, image=IMAGE):
+    inside = OFFLINE | {"RES_OPTIONS": "timeout:1 attempts:1"}
+    run_client(sdk, f"{sdk}.py", folder, image, folder, str(hosts), route, json.dumps(inside))
     (packed,) = (folder / "result").rglob("model.tar.gz")
     with tarfile.open(packed) as model:
         result = json.load(model.extractfile("model.json"))
@@ -90,3 +102,14 @@ def test_an_sdk_trains_through_train(folder, sdk, hosts, route):
 @pytest.mark.parametrize(("hosts", "route"), [(1, "driver"), (2, "driver-torch")])
 def test_sdk_v3s_own_drivers_find_what_they_need(folder, hosts, route):
     assert "two words" in train("v3", folder, hosts, route)["arguments"]
+
+
+def test_sdk_v2_deploys_predicts_and_transforms(folder, moto, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", moto.url)
+    (folder / "code" / "main.py").write_text(textwrap.dedent(HANDLER))
+    archive(folder / "model.tar.gz", ("weights.json", b"[[1.0, 10.0]]"))
+    (folder / "data" / "goal").rename(folder / "data" / "rows.csv").write_text("1,2\n5,6\n")
+    run_client("v2", "v2_serving.py", folder, IMAGE, folder, str(free_port()), moto.bucket())
+    assert json.loads((folder / "result" / "answer.json").read_text()) == [[21], [43]]
+    (answers,) = (folder / "result").rglob("rows.csv.out")
+    assert answers.read_text() == "21.0\n65.0\n"

@@ -6,6 +6,7 @@ A model's own code reads them from a frozen dataclass, whose fields are declared
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, cast
 
 from ..contract.channels import Channel
@@ -51,6 +52,13 @@ def options_of(kind: type) -> tuple[Option, ...]:
 def result_options_of(kind: type) -> tuple[str, ...]:
     """The fields that have `shapes_result`, as `Model.result_options`."""
     return tuple(option_name(each.name) for each in fields(kind) if each.metadata["result"])
+
+
+class Export(NamedTuple):
+    """How `serve` knows a model's export, which the model's serving.py then loads."""
+
+    is_in: Callable[[Path], bool]
+    framework: str
 
 
 class ChannelUse(NamedTuple):
@@ -114,6 +122,7 @@ class Model:
     check: Callable[[Options, int], None] | None = None
     """Given the options and the world size, it refuses those that do not fit together, and
     those passed on that the framework would. `plan`, `submit` and `train` all call it."""
+    export: Export | None = None
 
     def recognises(self, given: Mapping[str, str]) -> bool:
         """`given` has the hyperparameters' texts, by their option names."""

@@ -33,9 +33,7 @@ def fit_hardware(job: Job, machine: Machine, program: Program) -> tuple[dict[str
             notes.append(WarningNote(warning))
     try:
         _check_driver(job, machine, has_cuda_build=build is not None)
-        if build:
-            _check_kernels(machine, build)
-        if build and _needs_newer_driver(machine, build):
+        if build and needs_forward_compatibility(machine, build):
             folders.append(machine.compatibility_folder)
             notes.append(
                 f"The driver is too old for CUDA {build.cuda}: using forward compatibility."
@@ -50,6 +48,12 @@ def fit_hardware(job: Job, machine: Machine, program: Program) -> tuple[dict[str
     folders.append(Path(program.python).parent.parent / "lib" / "cuda")
     search_path = [*map(str, folders), *environment.get("LD_LIBRARY_PATH", "").split(os.pathsep)]
     return {"LD_LIBRARY_PATH": os.pathsep.join(filter(None, dict.fromkeys(search_path)))}, notes
+
+
+def needs_forward_compatibility(machine: Machine, build: CudaBuild) -> bool:
+    """Refuses GPUs and drivers on which the build cannot run at all."""
+    _check_kernels(machine, build)
+    return _needs_newer_driver(machine, build)
 
 
 def nccl_log_is_readable(environment: Mapping[str, str]) -> bool:

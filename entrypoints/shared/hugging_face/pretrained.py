@@ -14,6 +14,7 @@ from transformers.models.auto import modeling_auto
 from trainshed.checkpoints.recipes import CONFIGURATION, STARTING_WEIGHTS, digest, digest_of_files
 from trainshed.contract.errors import JobError
 
+from ..exports import write_notes
 from ..run import Run
 from ..text import read_json_object
 from .options import Arguments
@@ -33,6 +34,8 @@ class Pretrained:
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
         self._run, self._args = run, args
+        self.notes: dict[str, Any] = {}
+        """What serving needs to know of how the inputs were prepared."""
         self.folder = find_weights(run, args)
         place = find(run, args, "config_name") if args.config_name else self.folder
         if args.config_name and place and place == self.folder and not _has_weights(place):
@@ -120,6 +123,8 @@ class Pretrained:
         whole.save_pretrained(folder)
         self._forget_truncation()
         self.tokenizer.save_pretrained(folder)
+        if self.notes:
+            write_notes(folder, self.notes)
         for file in folder.glob("*.safetensors"):
             file.chmod(0o644)
 

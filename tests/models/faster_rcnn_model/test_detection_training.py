@@ -130,6 +130,11 @@ def test_the_example_learns_and_its_saved_model_stands_alone(network, tree, tmp_
         pytest.approx([left, top, right - left, bottom - top], abs=6),
     ) in [(box["image_id"], box["category_id"], box["bbox"]) for box in truth]
 
+    command = in_image("served_map.py", "/opt/ml/input/data/coco")
+    container = network.start(tree, mounts=CHECKS | {"coco": EXAMPLE / "data"}, command=command)
+    assert container.wait() == 0
+    assert float(re.search("served map (.*)", container.log)[1]) == pytest.approx(results["map"])
+
 
 def test_it_fits_a_few_real_images(network, tree, tmp_path):
     write_subset(sample("data/coco"), tmp_path / "few", slice(2, 6))

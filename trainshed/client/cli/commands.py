@@ -49,6 +49,13 @@ GROUPS = {
         "download": Listed("revisit", "Fetch a model, output or checkpoints.", "NAME -o model"),
         "clean": Listed("cleaning", "Free the disk that runs take.", "--checkpoints --dry-run"),
     },
+    "Use a model": {
+        "predict": Listed("predicting", "Print a model's answer to one input.", 'NAME "A text."'),
+        "serve": Listed("predicting", "Serve a model on this machine.", "NAME --port 8080"),
+        "deploy": Listed("deploying", "Make a SageMaker endpoint for a model.", "NAME --dry-run"),
+        "undeploy": Listed("deploying", "Delete an endpoint, and end its bill.", "NAME"),
+        "transform": Listed("deploying", "Answer files in a batch job.", "NAME reviews.jsonl"),
+    },
     "Set up your editor and shell": {
         "schema": Listed("project", "Print the job file's JSON Schema.", "> job.schema.json"),
         "completion": Listed("completion", "Print a script that completes commands.", "bash"),

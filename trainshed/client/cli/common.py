@@ -1,6 +1,7 @@
 """The options and the output that several commands share."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,23 @@ set_option = click.option(
 )
 region_option = click.option("--region", help="The AWS region. [default: your AWS profile's]")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the facts as JSON.")
+
+
+def _read_variables(_context: object, _option: object, given: Sequence[str]) -> dict[str, str]:
+    if not all(re.match(r"[A-Za-z_]\w*=", each) for each in given):
+        raise click.BadParameter("expected NAME=VALUE.")
+    return dict(each.split("=", 1) for each in given)
+
+
+variables_option = click.option(
+    "--env",
+    "-e",
+    "variables",
+    multiple=True,
+    metavar="NAME=VALUE",
+    callback=_read_variables,
+    help="Set a variable for the server.",
+)
 
 
 def read_job(

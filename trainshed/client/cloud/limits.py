@@ -41,17 +41,20 @@ _JAVA_CLASSES = {r"\p{L}": r"\w", r"\p{N}": r"\d", r"\p{Z}": " "}
 
 
 def check_limits(request: Request, file: JobFile) -> None:
-    for way, problem in _breaches(request, _request_shape(), ()):
+    for way, problem in breaches_of(request, "CreateTrainingJob"):
         keys = _keys(way, request, file)
         if way[0] == "HyperParameters":
             problem += " Put a large configuration into a file, in the source or a channel."
         raise file.places.error(keys, f"{'.'.join(keys)}: {problem}")
 
 
+def breaches_of(request: Request, operation: str) -> Iterator[tuple[Way, str]]:
+    return _breaches(request, _service().operation_model(operation).input_shape, ())
+
+
 @functools.cache
-def _request_shape() -> Any:
-    model = botocore.session.Session().get_service_model("sagemaker")
-    return model.operation_model("CreateTrainingJob").input_shape
+def _service() -> Any:
+    return botocore.session.Session().get_service_model("sagemaker")
 
 
 def _breaches(value: Any, shape: Any, way: Way) -> Iterator[tuple[Way, str]]:

@@ -3,11 +3,13 @@
 import contextlib
 import itertools
 import json
+import re
 import urllib.request
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 from ...contract.efa import SECURITY_GROUP_RULE
+from ...contract.errors import JobError
 from ...contract.hyperparameters import Hyperparameters
 from ...contract.settings import read_settings
 from ...supervise.code.s3 import split_uri
@@ -24,6 +26,11 @@ CUDA_LABEL = "trainshed.cuda"
 _MAX_CONFIG_BYTES = 8 * 2**20
 _TIMEOUT = 30
 _RULE_FIELDS = {"inbound": "IpPermissions", "outbound": "IpPermissionsEgress"}
+
+
+class _Build(NamedTuple):
+    architecture: str
+    labels: Mapping[str, str]
 
 
 def look_up(file: JobFile, target: Target, outlook: Outlook, aws: Aws) -> None:
@@ -119,33 +126,57 @@ def check_prefix(file: JobFile, at: Keys, uri: str, aws: Aws) -> None:
             )
 
 
+def image_labels(aws: Aws, image: str) -> Mapping[str, str] | None:
+    """Those of its build for x86, or nothing if they cannot be read."""
+    try:
+        with explained(f"look for the image {image}", "ecr:BatchGetImage"):
+            content = _manifest(aws, image)
+            if digest := _digests_by_architecture(content).get("amd64"):
+                content = _manifest(aws, image, digest)
+            build = _read_build(aws, image, content) if "config" in content else None
+    except Missing:
+        raise JobError(f"The image {image} does not exist. Name another with --image.") from None
+    except Denied as error:  # The role may well see what the caller cannot.
+        say(f"Warning: the image is not checked. {error}")
+        return None
+    return build.labels if build else None
+
+
 def check_image_in_ecr(file: JobFile, target: Target, aws: Aws, is_thorough: bool = False) -> None:
     """Unless it `is_thorough`, it reads how the image was built only for unusual instances."""
-    image, ecr = ECR_IMAGE.fullmatch(target.image), aws.client("ecr")
-    assert image
-    repository = {"registryId": image["account"], "repositoryName": image["repository"]}
-
-    def manifest(digest: str | None) -> Any:
-        wanted = {"imageDigest": digest} if digest else {"imageTag": image["tag"] or "latest"}
-        found = ecr.batch_get_image(**repository, imageIds=[wanted])["images"]
-        if not found:
-            raise Missing
-        return json.loads(found[0]["imageManifest"])
-
     hint = " Push it: `trainshed build --push` does so for trainshed's images."
     thing = f"the image {target.image}"
     types = list(instance_types(file))
     with _looking(file, image_keys(file), thing, "ecr:BatchGetImage", hint):
-        content = manifest(image["digest"])
+        content = _manifest(aws, target.image)
         if types and (digests := _digests_by_architecture(content)):
             check_image(file, list(digests))
-            content = manifest(digests[architecture(types[0])])
+            content = _manifest(aws, target.image, digests[architecture(types[0])])
     if "config" not in content or not (is_thorough or any(map(_suits_few_images, types))):
         return
     with _looking(file, image_keys(file), "the image's build", "ecr:GetDownloadUrlForLayer"):
-        digest = content["config"]["digest"]
-        address = ecr.get_download_url_for_layer(**repository, layerDigest=digest)
-        _check_build(file, address["downloadUrl"])
+        if build := _read_build(aws, target.image, content):
+            check_image(file, [build.architecture], build.labels.get(CUDA_LABEL) or "")
+
+
+def _parts(image: str) -> tuple[re.Match[str], dict[str, str]]:
+    """Those of its name, and ECR's arguments for its repository."""
+    parts = ECR_IMAGE.fullmatch(image)
+    if not parts:
+        raise JobError(
+            f"SageMaker takes images from ECR, and {image} is not the name of one there."
+        )
+    return parts, {"registryId": parts["account"], "repositoryName": parts["repository"]}
+
+
+def _manifest(aws: Aws, image: str, digest: str | None = None) -> Any:
+    parts, repository = _parts(image)
+    digest = digest or parts["digest"]
+    wanted = {"imageDigest": digest} if digest else {"imageTag": parts["tag"] or "latest"}
+    found = aws.client("ecr").batch_get_image(**repository, imageIds=[wanted])["images"]
+    if not found:
+        raise Missing
+    return json.loads(found[0]["imageManifest"])
 
 
 def _digests_by_architecture(manifest: Any) -> dict[str, str]:
@@ -162,16 +193,17 @@ def _suits_few_images(name: str) -> bool:
     return name.startswith((rules.V100, *rules.NEURON)) or architecture(name) != "amd64"
 
 
-def _check_build(file: JobFile, url: str) -> None:
-    """`url` is that of the image's configuration."""
+def _read_build(aws: Aws, image: str, manifest: Any) -> _Build | None:
+    address = aws.client("ecr").get_download_url_for_layer(
+        **_parts(image)[1], layerDigest=manifest["config"]["digest"]
+    )
     try:
-        with urllib.request.urlopen(url, timeout=_TIMEOUT) as response:
+        with urllib.request.urlopen(address["downloadUrl"], timeout=_TIMEOUT) as response:
             build = json.loads(response.read(_MAX_CONFIG_BYTES))
-        built_for, labels = build["architecture"], build["config"].get("Labels") or {}
+        return _Build(build["architecture"], build["config"].get("Labels") or {})
     except (OSError, ValueError, KeyError) as error:
         say(f"Warning: the image's architecture and CUDA version are not checked: {error}")
-        return
-    check_image(file, [built_for], labels.get(CUDA_LABEL) or "")
+        return None
 
 
 def _check_instances(file: JobFile, target: Target, outlook: Outlook, aws: Aws) -> None:

@@ -22,7 +22,7 @@ _MAX_RUN = 28 * DAY
 _MAX_METRICS = 40
 _GPU_COUNTS = (8, 4, 2, 1)
 _ANY_CPUS = 8
-_K80, V100 = "ml.p2.", "ml.p3"
+K80, V100 = "ml.p2.", "ml.p3"
 NEURON = ("ml.trn", "ml.inf")
 _VPC_KEYS = (
     "sagemaker.subnets and sagemaker.security_groups "
@@ -109,7 +109,7 @@ def check_target(file: JobFile, target: Target) -> None:
         without_project = (image["tag"] or "").partition("-for-")[0]
         _check_our_image(file, target.image, tag_words=without_project.split("-"))
     for name in instance_types(file):
-        if name.startswith((_K80, V100)):
+        if name.startswith((K80, V100)):
             say(
                 f"Warning: AWS has retired {name}'s family from EC2, so the job may never get a "
                 "host. ml.g5, ml.g6e and ml.p4d are current."
@@ -130,7 +130,7 @@ def check_image(file: JobFile, architectures: Sequence[str], build: str = "") ->
                 f"this image cannot use the chips of {name}, and would train on its "
                 "CPUs. Use an instance type with GPUs, or your own image with AWS's Neuron SDK."
             )
-        elif has_cuda and name.startswith(_K80):
+        elif has_cuda and name.startswith(K80):
             problem = f"{name} has K80 GPUs, which CUDA {build} does not support."
         elif has_cuda and name.startswith(V100) and build != "12":
             keys = image_keys(file) if image_keys(file) in file.places else keys

@@ -20,6 +20,7 @@ from ...contract.values import boolean, names, number, one_of, whole_number
 from ...dispatch.distribution import DISTRIBUTION_KEYS
 from .document import NOT_A_MAPPING, Document, Keys, Unquoted, Value, is_null
 
+DEFAULT_IMAGE = "trainshed:cpu"
 MAX_HOSTS = 250
 DAY = 86_400
 _MAX_TABLE_KEYS = 1000
@@ -350,7 +351,7 @@ class JobSpec(Section):
     """A job as it is written. docs/job-files.md describes each key."""
 
     name: Annotated[str | None, _parsed_by(_job_name), _SINGLE] = None
-    image: Annotated[str, _SINGLE] = "trainshed:cpu"
+    image: Annotated[str, _SINGLE] = DEFAULT_IMAGE
     model: Annotated[str | None, _SINGLE] = None
     """A built-in model."""
     script: Annotated[str | None, _SINGLE] = None

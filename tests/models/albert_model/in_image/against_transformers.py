@@ -1,6 +1,6 @@
 """Exits with an error unless our network equals transformers': against_transformers.py FOLDER.
 
-Logits and gradients are compared for the folder's weights, and again after an export.
+Logits and gradients are compared for the folder's weights, again after an export, and as served.
 """
 
 import sys
@@ -14,6 +14,9 @@ import tensorflow as tf
 import torch
 import transformers
 
+from trainshed.serve.predictor import Setup
+from trainshed.serve.settings import read_settings
+from trainshed_models.albert import serving
 from trainshed_models.albert.config import read_config
 from trainshed_models.albert.network import Albert, initial_weights
 from trainshed_models.albert.pretraining import write_model
@@ -71,5 +74,18 @@ differences["gradients, over the largest"] = (
     max(np.abs(tf.convert_to_tensor(gradients[name]) - theirs[name]).max() for name in weights)
     / largest
 )
+
+served = serving.load(Setup(folder, None, read_settings({})))
+masked = tokenizer("The [MASK] woke.", return_tensors="np", return_token_type_ids=True)
+batch = {ours: tf.constant(masked[theirs], tf.int32) for ours, theirs in names.items()}
+place = np.int32([np.flatnonzero(masked["input_ids"][0] == tokenizer.mask_token_id)])
+scores = tf.nn.softmax(network.logits(batch | {"masked_lm_positions": place})[0][0]).numpy()
+guesses = served("The [MASK] woke.")
+assert guesses[0]["token"] == scores.argmax()
+differences["served scores"] = max(abs(each["score"] - scores[each["token"]]) for each in guesses)
+vectors = ours_in_torch.albert(**tokenizer("The cat woke.", return_tensors="pt")).last_hidden_state
+differences["served embedding"] = np.abs(
+    vectors[0].mean(0).detach().numpy() - served("The cat woke.", pooling="mean")
+).max()
 print(differences)
 sys.exit(bool(max(differences.values()) > 1e-4))

@@ -1,0 +1,1 @@
+"""Serves a job's model: on this machine, at an endpoint, or in a transform job."""

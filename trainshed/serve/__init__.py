@@ -1,0 +1,1 @@
+"""The `serve` executable: SageMaker's hosting and batch transform contracts."""
