@@ -150,3 +150,9 @@ def test_a_trainer_that_resumes_by_itself_keeps_its_checkpoints_and_gains_one(ho
     assert hosts.run(tree) == [0]
     assert steps_in(hosts.last[0]) == [6]
     assert "Trainer.train resumes by itself at step 5." in hosts.last[0].log
+
+
+def test_a_lightning_script_that_loads_its_own_weights_is_left_to_train_on(hosts):
+    (tree,) = with_cases(hosts.trees(1), "lightning")
+    assert hosts.run(tree, CASES="own_weights") == [0]
+    assert tree.results == {"own_weights": [[143, 3], [0, 12], [0, 12]]}

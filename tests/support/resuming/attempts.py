@@ -20,6 +20,7 @@ MODEL = Path(os.environ["SM_MODEL_DIR"])
 OUTPUT = Path(os.environ["SM_OUTPUT_DATA_DIR"])
 PREFIX = Path(os.environ["PYTHON_PROBE_PREFIX"])
 IS_LAST = os.environ["SM_CURRENT_HOST"] == json.loads(os.environ["SM_HOSTS"])[-1]
+CHECKPOINTS = MODEL.with_name("checkpoints")
 NOTES = OUTPUT.parent / "notes"
 steps_to_stop = 0
 
@@ -88,6 +89,11 @@ def try_case(case, stride):
     }
 
 
+def go_on(case):
+    """The steps of a stopped attempt, of one to the end, and of one more."""
+    return [attempt(case, stop_after)[:2] for stop_after in (3, 0, 0)]
+
+
 def main(cases):
     if "torch" in sys.modules:  # Or each fork would import them.
         for name in ("torch._dynamo", "torch.distributed.checkpoint", "torch.distributed.fsdp"):
@@ -96,5 +102,6 @@ def main(cases):
     for name in os.environ["CASES"].split():
         name, _, stride = name.partition(":")
         print(f"Case {name}", file=sys.stderr)
-        results[name] = try_case(cases[name], int(stride or 1))
+        is_own = name.startswith("own_")
+        results[name] = go_on(cases[name]) if is_own else try_case(cases[name], int(stride or 1))
     (OUTPUT / "results.json").write_text(json.dumps(results))

@@ -73,5 +73,26 @@ def best():
     return fit(callbacks=callbacks, epochs=9)
 
 
+def arrays(model=None, **options):
+    keras.utils.set_random_seed(0)
+    inputs, targets = np.random.randn(10, 3), np.random.randn(10, 1)
+    model = model or network()
+    model.compile("adam", "mse", jit_compile=False)
+    options["callbacks"] = [Steps(), *options.get("callbacks", [])]
+    model.fit(inputs, targets, 4, 3, 0, validation_split=0.2, shuffle=False, **options)
+    return {"weights": np.concatenate([each.flatten() for each in model.get_weights()])}
+
+
+def own_backup():
+    return arrays(callbacks=[keras.callbacks.BackupAndRestore(str(attempts.CHECKPOINTS / "own"))])
+
+
+def own_weights():
+    file = attempts.CHECKPOINTS / "own.keras"
+    model = keras.models.load_model(file) if file.exists() else None
+    return arrays(model, callbacks=[keras.callbacks.ModelCheckpoint(str(file))])
+
+
 if __name__ == "__main__":
-    attempts.main({"plain": fit, "best": best, "stream": lambda: fit(Subclassed, is_stream=True)})
+    cases = {case.__name__: case for case in (best, arrays, own_backup, own_weights)}
+    attempts.main({"plain": fit, "stream": lambda: fit(Subclassed, is_stream=True), **cases})

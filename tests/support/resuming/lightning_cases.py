@@ -104,6 +104,14 @@ def best():
     return fit(max_epochs=9, callbacks=[*watchers, L.callbacks.ModelCheckpoint(monitor="val_loss")])
 
 
+def own_weights():
+    file = attempts.CHECKPOINTS / "own.ckpt"
+    saver = L.callbacks.OnExceptionCheckpoint(attempts.CHECKPOINTS, "own")
+    if file.exists():
+        return fit(lambda: Network.load_from_checkpoint(file))
+    return fit(callbacks=[saver])
+
+
 def fsdp():
     strategy = L.strategies.ModelParallelStrategy(data_parallel_size=HOSTS, tensor_parallel_size=1)
     return fit(Sharded, strategy=strategy, enable_checkpointing=False, max_epochs=2)
@@ -118,6 +126,7 @@ if __name__ == "__main__":
             "steps": lambda: fit(data=Stream(), max_epochs=-1, max_steps=8),
             "thawing": lambda: fit(Thawing),
             "best": best,
+            "own_weights": own_weights,
             "fsdp": fsdp,
         }
     )

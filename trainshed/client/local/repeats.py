@@ -25,6 +25,7 @@ class Span:
 
     first: int
     last: int
+    is_resumed: bool = False
     is_exact: bool = False
     """Whether it said where it stopped. Otherwise it may have gone beyond `last`."""
 
@@ -43,10 +44,10 @@ def read_life(log: Path) -> Life:
             line = whole[:_LONGEST_LINE].rstrip()
             if begins := _FIT_BEGINS.match(line):
                 step = int(begins["step"] or begins["finished"] or 0)
-                life.fits.append(Span(step, step))
+                life.fits.append(Span(step, step, is_resumed=begins.lastgroup is not None))
                 reader = LogReader()
             elif resumes := _MODEL_RESUMES.match(line):
-                life.fits = [Span(int(resumes[1]), int(resumes[1]))]
+                life.fits = [Span(int(resumes[1]), int(resumes[1]), is_resumed=True)]
             elif reached := _STOPS.match(line) or _STEP.match(line):
                 life.fits = life.fits or [Span(0, 0)]
                 life.fits[-1].last = max(life.fits[-1].last, int(reached[1]))
@@ -73,7 +74,7 @@ def account_of_repeats(before: Life, after: Life, had_checkpoints: bool) -> str:
         repeated = sum(max(0, earlier.last - later.first) for earlier, later in pairs)
         steps = f"{repeated:,} step{' was' if repeated == 1 else 's were'} repeated"
         steps = steps if before.fits[-1].is_exact else f"at least {steps}"
-        if any(later.first for _, later in pairs):
+        if any(later.is_resumed for _, later in pairs):
             return f"It resumed at step {pairs[-1][1].first:,}, and {steps}."
         return f"{_FROM_NOTHING}, and {steps}."
     advice = "auto_resume keeps the work of Trainer, Lightning and Keras scripts, and of a torch "

@@ -53,6 +53,12 @@ def is_first() -> bool:
     return not _names_taken
 
 
+def has_loaded_own_weights() -> bool:
+    """Before a later fit, they are only the result of an earlier one."""
+    files = sys.modules["_trainshed_adapters.resume"].loaded_files
+    return is_first() and any(map(worker.is_kept, files))
+
+
 def is_resume_point(path: object) -> bool:
     """One among the job's inputs is only where the script starts from, in every attempt."""
     if not isinstance(path, str | os.PathLike):

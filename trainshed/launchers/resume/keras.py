@@ -22,7 +22,7 @@ import numpy
 
 from ...checkpoints.recipes import TRAINING_DATA, VALIDATION_DATA, Recipe, digest
 from .attributes import Attributes, load_states, states_of
-from .fit import LIMIT, Fit, State, is_first, is_watched, leave_alone
+from .fit import LIMIT, Fit, State, has_loaded_own_weights, is_first, is_watched, leave_alone
 from .identity import chosen_seed, digest_of_data, numbers_in
 from .teams import HorovodRanks, MirroredRanks, Ranks
 
@@ -106,8 +106,9 @@ class _Fitting:
     def run(self, run: Callable[..., Any]) -> Any:
         fit, model, options = self._fit, self._model, self._options
         has_backup = any("BackupAndRestore" in type(each).__name__ for each in self._callbacks)
+        begins_late = options["initial_epoch"] > 0 and is_first()
         with fit, self._muting:
-            fit.open(self._describe, has_backup or (options["initial_epoch"] > 0 and is_first()))
+            fit.open(self._describe, has_backup or begins_late or has_loaded_own_weights())
             for callback in self._callbacks:
                 if isinstance(callback, self._keras.callbacks.ModelCheckpoint):
                     fit.side_files.watch(os.path.dirname(callback.filepath))
@@ -129,7 +130,9 @@ class _Fitting:
     def _changed_options(self) -> dict[str, Any]:
         first, last = self._keras.callbacks.Callback(), self._keras.callbacks.Callback()
         first.on_train_batch_begin, last.on_epoch_begin = self._begin_batch, self._begin_epoch
-        first._supports_tf_logs = last._supports_tf_logs = True  # Or each step awaits the GPU.
+        first.on_train_batch_end = self._end_batch
+        # Otherwise each step would wait for the GPU, to hand them its logs.
+        first._supports_tf_logs = last._supports_tf_logs = first.async_safe = True
         changed: dict[str, Any] = {"callbacks": [first, *self._callbacks, last]}
         if self._pending:
             changed["initial_epoch"] = self._pending["epoch"]
@@ -267,7 +270,10 @@ class _Fitting:
             self._muting.close()
         self._batch, self._step = batch, self._steps_before_epoch + batch
         self._fit.reach(self._step)
-        self._step += 1
+
+    def _end_batch(self, batch: int, logs: Any = None) -> None:
+        """Keras 3 may call this late, from another thread, but always within the epoch."""
+        self._step = max(self._step, self._steps_before_epoch + batch + 1)
 
     def _needed_files(self) -> Iterator[Path]:
         """The newest that each ModelCheckpoint has written, wherever that is."""

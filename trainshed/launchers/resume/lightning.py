@@ -19,7 +19,7 @@ import torch
 from ...checkpoints.recipes import TRAINING_DATA, Recipe
 from . import torch_state
 from .attributes import Attributes, load_states, states_of
-from .fit import LIMIT, Fit, State, is_resume_point, is_watched, leave_alone
+from .fit import LIMIT, Fit, State, has_loaded_own_weights, is_resume_point, is_watched, leave_alone
 from .identity import digest_of_data, numbers_in
 from .side_files import files_in
 from .torch_state import Dice, Position
@@ -102,7 +102,7 @@ class _Fitting:
         fit = self._fit = Fit(METHOD, ranks, self._write, self._needed_files, self._interrupt)
         self._stack.enter_context(fit)
         self._owners = self._owners_of_state()
-        fit.open(self._describe, is_resume_point(path))
+        fit.open(self._describe, is_resume_point(path) or has_loaded_own_weights())
         if not fit.resumed:
             return restore(path, *rest)
         self._pending = fit.resumed

@@ -15,7 +15,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from ...checkpoints.manifests import MARKERS
-from .worker import orders, warn
+from .worker import is_kept, warn
 
 _MOST_FILES = 10_000
 _LEAST_BUDGET = 2**30
@@ -70,13 +70,11 @@ class SideFiles:
 
     def _written(self) -> list[tuple[Path, int]]:
         """With their sizes, the newest first. What is in the checkpoint folder is kept anyway."""
-        synced = Path(orders().folder).parent
         found = {
             path: status
             for folder in self._watched
             for path, status in files_in(folder)
-            if (status.st_mtime >= self._since or path in self._inherited)
-            and synced not in path.parents
+            if (status.st_mtime >= self._since or path in self._inherited) and not is_kept(path)
         }
         newest_first = sorted(found, key=lambda path: found[path].st_mtime, reverse=True)
         return [(path, found[path].st_size) for path in newest_first]

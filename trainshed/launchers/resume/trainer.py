@@ -20,7 +20,7 @@ from transformers import trainer as library
 from ...checkpoints.recipes import TRAINING_DATA, VALIDATION_DATA, Recipe, digest
 from . import torch_state, worker
 from .attributes import Attributes, load_states, states_of
-from .fit import LIMIT, Fit, State, is_resume_point, is_watched, leave_alone
+from .fit import LIMIT, Fit, State, is_first, is_resume_point, is_watched, leave_alone
 from .identity import digest_of_data, numbers_in
 from .side_files import files_in
 from .torch_state import Dice, Position
@@ -65,7 +65,9 @@ class _Training:
         self._trainer, self._call = trainer, call
         ranks = torch_state.join(trainer.args.world_size)
         self._fit = Fit(METHOD, ranks, self._write, self._needed_files, self._save_for_script)
-        self._resumes_itself = is_resume_point(call.arguments.get(_RESUME))
+        origin = str(getattr(trainer.model, "name_or_path", ""))
+        has_own_weights = is_first() and "checkpoint-" in origin and worker.is_kept(origin)
+        self._resumes_itself = has_own_weights or is_resume_point(call.arguments.get(_RESUME))
         self._omits_frozen = library._is_peft_model(trainer.model)
         self._position = Position(-1, Dice())
         self._reached_step = self._first_step = -1
@@ -258,9 +260,8 @@ class _Training:
     def _save_for_script(self) -> None:
         """On a stop, a script that will look for the Trainer's own checkpoints gets one more."""
         trainer, arguments = self._trainer, self._trainer.args
-        synced = Path(worker.orders().folder).parent
         asks = _RESUME in self._call.arguments or getattr(arguments, "enable_jit_checkpoint", False)
-        is_kept = Path(os.path.abspath(arguments.output_dir)).is_relative_to(synced)
+        is_kept = worker.is_kept(arguments.output_dir)
         may_resume = asks and is_kept and arguments.save_strategy != "no"
         is_new = self._output is None and trainer.state.global_step > self._first_step
         is_wanted = is_new and (self._resumes_itself or may_resume)

@@ -31,6 +31,11 @@ def is_on() -> bool:
     return VARIABLE in os.environ
 
 
+def is_kept(path: str | os.PathLike[str]) -> bool:
+    """Whether it is in the job's checkpoint folder."""
+    return Path(os.path.abspath(path)).is_relative_to(Path(orders().folder).parent)
+
+
 def own_file(suffix: str) -> Path:
     """One of the files that `train` reads for this worker, and deletes at a restart."""
     return Path(f"{os.environ['PYTHON_PROBE_PREFIX']}.{suffix}")

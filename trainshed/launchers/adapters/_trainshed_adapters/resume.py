@@ -21,6 +21,8 @@ TESTED = {
 }
 """The hooks reach into each framework's loop, so any other release is left alone."""
 
+loaded_files: list[str] = []
+"""From which the script has loaded a model, as one does that resumes by itself."""
 _listdir, _scandir = os.listdir, os.scandir
 
 
@@ -30,10 +32,14 @@ def watch_trainer(trainer: Any) -> None:
 
 def watch_lightning(trainer: Any) -> None:
     _watch(trainer.Trainer, "fit", "lightning")
+    modules = sys.modules.get(trainer.__name__.replace("trainer.trainer", "core.module"))
+    _watch_loads(modules, "_load_from_checkpoint")
 
 
 def watch_keras(models: Any) -> None:
     _watch(models.Model, "fit", "keras")
+    _watch_loads(models.saving_api, "load_model")
+    _watch_loads(models.saving_api, "load_weights")
 
 
 def _watch(owner: Any, name: str, hooks: str) -> None:
@@ -62,6 +68,23 @@ def _watch(owner: Any, name: str, hooks: str) -> None:
         return original(*arguments, **options)
 
     setattr(owner, name, watched)
+
+
+def _watch_loads(module: Any, name: str) -> None:
+    if VARIABLE not in os.environ:
+        return
+    import functools
+
+    load = getattr(module, name)
+
+    @functools.wraps(load)
+    def watched(*arguments: Any, **options: Any) -> Any:
+        result = load(*arguments, **options)
+        paths = (v for v in (*arguments, *options.values()) if isinstance(v, (str, os.PathLike)))
+        loaded_files.extend(map(os.path.abspath, paths))
+        return result
+
+    setattr(module, name, watched)
 
 
 def _obstacle(package: str) -> str | None:
