@@ -32,7 +32,7 @@ def test_stops_change_nothing_and_repeat_no_step(hosts, framework, count, cases)
 
 LOOP = """
 import os, signal, sys, time, torch
-from trainshed.resume import epochs
+from trainshed.resumable import epochs
 
 model = torch.nn.Linear(1, 1)
 rows = torch.tensor([float(word) for word in open(os.environ["SM_CHANNEL_TRAINING"] + "/input")])

@@ -81,7 +81,7 @@ def lightning(epochs, width, on_step):
 def loop(epochs, width, on_step):
     import torch
 
-    from trainshed import resume
+    from trainshed import resumable
 
     if not torch.distributed.is_initialized():
         torch.distributed.init_process_group("gloo")
@@ -89,7 +89,7 @@ def loop(epochs, width, on_step):
     optimizer = torch.optim.Adam(model.parameters(), 1e-3)
     sampler = torch.utils.data.DistributedSampler(data := torch_examples(width))
     loader = torch.utils.data.DataLoader(data, BATCH, sampler=sampler)
-    for epoch, batches in resume.epochs(epochs, loader, model=model, optimizer=optimizer):
+    for epoch, batches in resumable.epochs(epochs, loader, model=model, optimizer=optimizer):
         sampler.set_epoch(epoch)
         for _, (inputs, targets) in batches:
             optimizer.zero_grad()

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from trainshed.resume import epochs
+from trainshed.resumable import epochs
 
 FAKE_TRAINER = "class Trainer:\n    def train(self):\n        print('trained')\n"
 
@@ -48,7 +48,7 @@ def test_a_script_sees_only_its_own_checkpoints(hosts, tree):
 def test_a_python_without_trainshed_can_import_the_loops_module(hosts, tree, tmp_path):
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "bare"], check=True)
     tree.write(
-        script="from trainshed.resume import epochs\nprint(len(list(epochs(3, []))), 'left')"
+        script="from trainshed.resumable import epochs\nprint(len(list(epochs(3, []))), 'left')"
     )
     assert hosts.run(tree.start_with("run.sh", f"{tmp_path}/bare/bin/python main.py")) == [0]
     assert "3 left" in hosts.last[0].log

@@ -6,7 +6,7 @@ import torch.distributed.fsdp
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
-from trainshed.resume import epochs
+from trainshed.resumable import epochs
 
 
 def train(accumulated=1, is_sharded=False):

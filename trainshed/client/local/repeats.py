@@ -78,7 +78,7 @@ def account_of_repeats(before: Life, after: Life, had_checkpoints: bool) -> str:
             return f"It resumed at step {pairs[-1][1].first:,}, and {steps}."
         return f"{_FROM_NOTHING}, and {steps}."
     advice = "auto_resume keeps the work of Trainer, Lightning and Keras scripts, and of a torch "
-    advice += "loop that uses trainshed.resume, if the job has checkpoints."
+    advice += "loop that uses trainshed.resumable, if the job has checkpoints."
     if not had_checkpoints:
         return f"{_FROM_NOTHING}, since it had stored no checkpoint. {advice}"
     # An epoch is the surest sign, since steps are often counted within one.

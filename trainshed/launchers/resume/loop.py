@@ -1,4 +1,4 @@
-"""A hand-written torch loop, for trainshed.resume."""
+"""A hand-written torch loop, for trainshed.resumable."""
 
 import copy
 import os
