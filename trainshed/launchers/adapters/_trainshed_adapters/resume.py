@@ -81,7 +81,7 @@ def _watch_loads(module: Any, name: str) -> None:
     def watched(*arguments: Any, **options: Any) -> Any:
         result = load(*arguments, **options)
         paths = (v for v in (*arguments, *options.values()) if isinstance(v, (str, os.PathLike)))
-        loaded_files.extend(map(os.path.abspath, paths))
+        loaded_files.extend(os.path.abspath(path) for path in paths)
         return result
 
     setattr(module, name, watched)
