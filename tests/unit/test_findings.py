@@ -68,6 +68,7 @@ def test_a_place_is_the_users_innermost_frame_and_the_way_there():
 
 
 DECODE = ("data", "decode_images", "data.py", 41, 1)
+AUGMENT = ("data", "augment", "data.py", 60, 7)
 FORWARD = ("computing", "forward", "model.py", 9, 2)
 WAIT = ("blocked", "main", "main.py", 20, 3)
 EVALUATE = ("evaluating", "forward", "model.py", 9, 4)
@@ -75,7 +76,7 @@ LOG = ("computing", "write_summaries", "main.py", 5, 5)
 OTHER_ROLE = ("computing", "play", "actor.py", 5, 6)
 
 
-def findings(work, ranks=8, turns=12, is_gpu_bound=False, seed=0):
+def findings(work, ranks=8, turns=12, is_gpu_bound=False, seed=0, loaders=()):
     """`work(rank, turn)` gives the seconds of a step. Each rank then waits for the slowest."""
     dice, review, found = random.Random(seed), Review(), []
     for turn in range(1, turns + 1):
@@ -85,7 +86,8 @@ def findings(work, ranks=8, turns=12, is_gpu_bound=False, seed=0):
             step = {WAIT: 1.02 * longest - sum(step.values())} | step
             drawn = Counter(dice.choices(list(step), list(step.values()), k=200))
             rows = [[*place, count / 200] for place, count in drawn.items()]
-            message = decode(encode(RankSlice(turn, rank, True, is_gpu_bound, 0.0, rows, [])))
+            loader = [[*AUGMENT, loaders[rank]]] if loaders else []
+            message = decode(encode(RankSlice(turn, rank, True, is_gpu_bound, 0.0, rows, loader)))
             found += review.add(f"algo-{rank // 4 + 1}", message, 10.0 * turn)
     found += review.conclude()
     return [each for each in found if isinstance(each, Finding) and review.admit(each)]
@@ -140,6 +142,15 @@ def test_a_finding_gives_its_evidence():
         "Rank 5 on algo-2 takes 2.0 times as long as the others in forward (model.py:9). "
         "The other 7 ranks wait for it 49% of the time. Look for"
     )
+
+
+@pytest.mark.parametrize(
+    ("loaders", "topic", "ranks"),
+    [([0.98, 1.0], "slow_data", [0, 1]), ([0.3, 1.0], "slow_rank", [1])],
+)
+def test_one_rank_may_do_all_the_waiting_for_loaders_that_are_all_slow(loaders, topic, ranks):
+    (found,) = findings(slow([1], {DECODE: 5}), ranks=2, loaders=loaders)
+    assert (found.topic, found.ranks, found.function) == (topic, ranks, "augment")
 
 
 def test_a_host_that_runs_ahead_of_busy_gpus_costs_nothing():

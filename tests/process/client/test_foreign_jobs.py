@@ -101,4 +101,4 @@ def test_a_report_has_the_chosen_hosts_and_the_uncompressed_output(uncompressed)
     job = uncompressed({"output/metrics.jsonl": b'{"step": 1, "loss": 0.25}\n'})
     page = job.report("page.html").read_text()
     assert "4 x ml.p4d.24xlarge" in page
-    assert "loss 0.25" in page
+    assert "loss</span><b>0.25" in page

@@ -86,7 +86,7 @@ def test_a_submitted_job_runs_from_s3_and_its_logs_and_model_come_back(
         ("algo-1", "algo-2"), "HELLO!"
     )
     page = trainshed.attach(name).report("page.html").read_text()
-    assert all(text in page for text in ("loss 0.25", "2 x ml.m5.large", "Connected to algo-1"))
+    assert all(text in page for text in ("<b>0.25</b>", "2 x ml.m5.large", "Connected to algo-1"))
 
 
 @pytest.mark.parametrize("isolated", [False, True])

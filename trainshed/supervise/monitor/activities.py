@@ -143,6 +143,14 @@ def is_loader_worker(stack: Sequence[Frame]) -> bool:
     return any(frame.function == "_worker_loop" for frame in stack)
 
 
+def awaits_orders(stack: Sequence[Frame]) -> bool:
+    """For a loader's worker: whether it is idle."""
+    return any(
+        caller.function == "_worker_loop" and callee.file.endswith("/queues.py")
+        for caller, callee in itertools.pairwise(stack)
+    )
+
+
 def place_of(stack: Sequence[Frame], activity: Activity, code: str) -> Place:
     """`code` is the folder that the user's files are named from."""
     # A loader's forked worker still has the frames of the loop that started it.

@@ -91,7 +91,7 @@ class Review:
                 continue
             ranks = [Rank(*key, list(slices[key])[-count:]) for key in sorted(slices)]
             team = [rank for rank in ranks if (rank.number, rank.host) in joined]
-            if finding := find_slow_ranks(team) or find_slow_loader(ranks):
+            if finding := find_slow_loader(ranks) or find_slow_ranks(team):
                 yield finding
                 return
 

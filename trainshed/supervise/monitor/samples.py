@@ -17,7 +17,6 @@ from .profile import Profile
 _MOST_BYTES = 2**20
 _LEAST_GAP_BETWEEN_SAVES = 0.25
 _MOST_SAVES = 200
-_LOADER_IDLE = ("get", "wait", "select", "poll", "_poll")
 
 
 class Sample(NamedTuple):
@@ -55,7 +54,8 @@ class RankHistory:
     saves: deque[Save] = field(default_factory=lambda: deque(maxlen=_MOST_SAVES))
     places: dict[Place, float] = field(default_factory=lambda: defaultdict(float))
     loader_places: dict[Place, float] = field(default_factory=lambda: defaultdict(float))
-    """These two are of the slice that is under way. The second is of its loader's workers."""
+    loader_seconds: float = 0.0
+    """These three are of the slice that is under way. The last includes the workers' idle time."""
     seen_until: float = 0.0
 
     @property
@@ -69,10 +69,12 @@ class RankHistory:
 
     def take_slice(self) -> tuple[dict[Place, float], dict[Place, float]]:
         """Its own places and its loader's since the last call, each as shares."""
-        taken = _as_shares(self.places), _as_shares(self.loader_places)
+        own = _as_shares(self.places, sum(self.places.values()))
+        loader = _as_shares(self.loader_places, self.loader_seconds)
         self.places.clear()
         self.loader_places.clear()
-        return taken
+        self.loader_seconds = 0.0
+        return own, loader
 
     def add(self, sample: Sample, end: float) -> None:
         seconds = min(sample.seconds, end - self.seen_until)
@@ -132,9 +134,11 @@ class Samples:
 
     def _add(self, batch: Batch) -> None:
         if activities.is_loader_worker(batch.samples[-1].stack):
+            history = self.ranks[batch.rank]
             for sample in batch.samples:
-                if sample.stack[-1].function not in _LOADER_IDLE:
-                    self.ranks[batch.rank].loader_places[sample.place] += sample.seconds
+                history.loader_seconds += sample.seconds
+                if not activities.awaits_orders(sample.stack):
+                    history.loader_places[sample.place] += sample.seconds
             return
         process = self._processes.setdefault(batch.pid, _Process(batch.rank))
         process.rank, process.seen_until = batch.rank, batch.end
@@ -198,8 +202,7 @@ def _interpret(stack: tuple[Frame, ...], code: Path) -> Sample:
     return Sample(0.0, stack, activities.place_of(stack, activity, str(code)), is_step)
 
 
-def _as_shares(seconds: dict[Place, float]) -> dict[Place, float]:
-    total = sum(seconds.values())
+def _as_shares(seconds: dict[Place, float], total: float) -> dict[Place, float]:
     return {place: each / total for place, each in seconds.items() if each}
 
 

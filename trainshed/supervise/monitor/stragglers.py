@@ -17,6 +17,7 @@ LEAST_LAG = 0.2
 LEAST_DATA_WAIT = 0.3
 _WORK = (Activity.COMPUTING, Activity.DATA)
 _LEAST_SAME_PROGRAM = 0.5
+_FLAT_OUT = 0.85
 _TRACE = 0.01
 
 Shares = Mapping[Place, float]
@@ -27,7 +28,7 @@ class Slice(NamedTuple):
 
     shares: Shares
     loader_shares: Shares
-    """Of the time in which its loader's workers were busy."""
+    """Of its loader's workers' time. What is missing from the whole was idle."""
     is_gpu_bound: bool = False
     """Then the host runs ahead of its GPUs, and what it spends time on costs nothing."""
 
@@ -77,17 +78,22 @@ def find_slow_ranks(ranks: Sequence[Rank]) -> Finding | None:
 
 
 def find_slow_loader(ranks: Sequence[Rank]) -> Finding | None:
-    starved = [rank for rank in ranks if _is_starved(rank)]
+    affected = starved = [rank for rank in ranks if _is_starved(rank, LEAST_DATA_WAIT)]
     if len(starved) <= len(ranks) / 2:
+        # Of loaders that are equally slow, the one that began last has all the waiting. The other
+        # ranks' batches arrive while they wait for that rank.
+        affected = [r for r in ranks if sum(merged(r.slices).loader_shares.values()) >= _FLAT_OUT]
+        starved = [rank for rank in affected if _is_starved(rank, LEAST_LAG)]
+    if not starved or len(affected) <= len(ranks) / 2:
         return None
     slices = [each for rank in starved for each in rank.slices]
     wait = fmean(each.share(Activity.DATA) for each in slices)
-    if len(ranks) == 1:
-        text = f"Training waits for data {wait:.0%} of the time."
-    else:
-        text = f"{len(starved)} of {len(ranks)} ranks wait for data {wait:.0%} of the time."
+    text = f"Training waits for data {wait:.0%} of the time."
+    if len(ranks) > 1:
+        text += f" Loading cannot keep up on {len(affected)} of {len(ranks)} ranks."
     if workers := _mean([each.loader_shares for each in slices]):
         place, share = _busiest(workers)
+        share /= sum(workers.values())
         text += f" The loader's workers spend {share:.0%} of their working time in {place}."
         text += " Raise num_workers if there are idle cores, or prepare the data beforehand."
     else:
@@ -96,7 +102,7 @@ def find_slow_loader(ranks: Sequence[Rank]) -> Finding | None:
         text += f" The largest part is in {place}."
         text += " Load batches ahead, as a DataLoader with num_workers does, or prepare the data"
         text += " beforehand."
-    return Finding("slow_data", text, "", [rank.number for rank in starved], place.function)
+    return Finding("slow_data", text, "", [rank.number for rank in affected], place.function)
 
 
 def _holds_back(
@@ -125,12 +131,12 @@ def _runs_the_same(rank: Rank, typical: Sequence[Slice]) -> bool:
     return common > _LEAST_SAME_PROGRAM * sum(work.values())
 
 
-def _is_starved(rank: Rank) -> bool:
+def _is_starved(rank: Rank, least: float) -> bool:
     waits = []
     for each in rank.slices:  # A first pass that only reads the data is no training.
         is_training = each.share(Activity.COMPUTING, *WAITS) >= _TRACE
         waits.append(each.share(Activity.DATA) if is_training and not each.is_gpu_bound else 0.0)
-    return _is_steady(waits, LEAST_DATA_WAIT)
+    return _is_steady(waits, least)
 
 
 def _is_steady(losses: Sequence[float], least: float) -> bool:
