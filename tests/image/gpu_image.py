@@ -17,6 +17,7 @@ SHORT = {
     "faster-rcnn": "max_steps=5",
     "glue": "max_steps=10",
     "layoutlm": "max_steps=10",
+    "llm": "max_steps=10",
     "selftest": "seconds=1",
 }
 

@@ -1,5 +1,7 @@
 """A built-in model as a program."""
 
+from functools import partial
+
 from ..contract import builtin_protocol
 from ..contract.errors import JobError, bad_value
 from ..contract.job import Job
@@ -38,8 +40,9 @@ def built_in_program(job: Job, machine: Machine) -> Program:
         or machine.gpus
         or 1
     )
+    world_size = processes * len(team.hosts)
     if model.check:
-        model.check(options, processes * len(team.hosts))
+        model.check(options, world_size)
     known = {use.name for use in model.channels}
     notes = [
         f"The {model.name} model does not read channel {name!r}, unless an option points there."
@@ -50,6 +53,7 @@ def built_in_program(job: Job, machine: Machine) -> Program:
         overridden = model.processes_option or model.world_size_option
         notes.append(f"trainshed_processes_per_host overrides {overridden}.")
     distribution = mpi_for_built_in(job) if model.engine == "mpi" else Distribution(model.engine)
+    estimate = model.estimate_memory
     return Program(
         name=model.name,
         is_built_in=True,
@@ -68,6 +72,7 @@ def built_in_program(job: Job, machine: Machine) -> Program:
             builtin_protocol.START_TIMEOUT_VARIABLE: str(job.settings.start_timeout),
         },
         notes=tuple(notes),
+        estimate_memory=partial(estimate, options, world_size) if estimate else None,
     )
 
 

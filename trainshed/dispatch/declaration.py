@@ -14,6 +14,7 @@ from ..contract.errors import JobError, bad_value, suggest
 
 T = TypeVar("T")
 Default = TypeVar("Default")
+GIB = 2**30
 
 
 class Option(NamedTuple):
@@ -100,6 +101,30 @@ class Options(NamedTuple):
         return JobError(f"Hyperparameter {key!r}{problem}", hyperparameter=key)
 
 
+class MemoryEstimate(NamedTuple):
+    parts: Mapping[str, float]
+    """The bytes that each GPU needs, by what they hold."""
+    basis: str
+    remedies: str
+
+    def describe(self) -> str:
+        parts = ", ".join(f"{name} {size / GIB:.1f}" for name, size in self.parts.items())
+        total = sum(self.parts.values()) / GIB
+        return f"Each GPU needs about {total:.1f} GiB, for {self.basis}: {parts}."
+
+    def warning(self, gpu_bytes: int) -> str | None:
+        if sum(self.parts.values()) <= gpu_bytes:
+            return None
+        return (
+            f"The job is unlikely to fit in GPUs of {gpu_bytes / GIB:.0f} GiB. "
+            f"Try {self.remedies}, or larger GPUs."
+        )
+
+
+MemoryEstimator = Callable[[Options, int, Mapping[str, Path]], MemoryEstimate | None]
+"""Given the options, the world size and the channels that `plan` has at hand."""
+
+
 @dataclass(frozen=True)
 class Model:
     name: str
@@ -123,6 +148,7 @@ class Model:
     """Given the options and the world size, it refuses those that do not fit together, and
     those passed on that the framework would. `plan`, `submit` and `train` all call it."""
     export: Export | None = None
+    estimate_memory: MemoryEstimator | None = None
 
     def recognises(self, given: Mapping[str, str]) -> bool:
         """`given` has the hyperparameters' texts, by their option names."""

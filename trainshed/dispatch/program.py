@@ -1,10 +1,11 @@
 """What one worker runs, and how many of them a host needs."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 from ..contract.team import Team
+from .declaration import MemoryEstimate
 from .distribution import Distribution
 
 
@@ -22,3 +23,5 @@ class Program(NamedTuple):
     notes: tuple[str, ...]
     awaits_imports: bool = False
     """Whether `python` is a guess until the code is there."""
+    estimate_memory: Callable[[Mapping[str, Path]], MemoryEstimate | None] | None = None
+    """Given the channels that are at hand."""

@@ -10,6 +10,7 @@ import click
 
 from ...contract.machine import count_cpus, count_gpus
 from ...contract.secrets import Masker
+from ..jobfile.memory import memory_notes
 from ..jobfile.rehearsal import Rehearsal, container_rehearsal
 from .common import hosts_option, job_argument, json_option, print_json, read_job, set_option
 
@@ -43,6 +44,8 @@ def plan(
     click.echo(f"{overview['name']}: {overview['program']}, {overview['shape']}")
     for note in overview["notes"]:
         click.echo(f"Note: {note}")
+    for line in overview["memory"]:
+        click.echo(line)
     for host in each_host:
         click.echo("\n".join(_lines(host)))
 
@@ -55,6 +58,7 @@ def _overview(rehearsal: Rehearsal) -> Facts:
         "shape": first.shape,
         "world_size": rehearsal.check().world_size,
         "notes": list(map(rehearsal.file.secrets.text, first.notes)),
+        "memory": list(memory_notes(rehearsal.file, rehearsal.check())),
     }
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from ...contract.errors import JobError
 from ..history import remember
 from ..jobfile.job_file import JobFile
+from ..jobfile.memory import memory_notes
 from ..source.code import gathered_code, pack
 from ..source.files import Files, amount, channel_files, total_bytes
 from ..terminal import say
@@ -66,6 +67,8 @@ def check_job(file: JobFile, aws: Aws, offline: bool) -> tuple[Target, Outlook]:
     unread = [name for name, channel in file.channels.items() if channel.path_to_upload]
     _request(file, target, outlook, dict.fromkeys(unread, target.output))
     check_target(file, target)
+    for note in memory_notes(file, outlook.plan):
+        say(note)
     return target, outlook
 
 
