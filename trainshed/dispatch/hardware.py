@@ -29,7 +29,7 @@ def fit_hardware(job: Job, machine: Machine, program: Program) -> tuple[dict[str
             _require_efa(machine, environment)
         notes.insert(0, _describe(machine))
         if not build and machine.frameworks:
-            warning = "this image's frameworks cannot use GPUs. Use ./build.sh gpu."
+            warning = "this image's frameworks cannot use GPUs. Use `trainshed build gpu`."
             notes.append(WarningNote(warning))
     try:
         _check_driver(job, machine, has_cuda_build=build is not None)
@@ -97,7 +97,7 @@ def _check_kernels(machine: Machine, build: CudaBuild) -> None:
     for gpu in machine.gpu_details.visible:
         if gpu.capability and not build.runs_on(gpu.capability):
             remedy = (
-                "Build the image with ./build.sh gpu --cuda 12, or use a newer instance type."
+                "Use `trainshed build gpu --cuda 12`, or a newer instance type."
                 if gpu.capability == _V100
                 else "Use an instance type with one of those."
             )
@@ -120,8 +120,7 @@ def _needs_newer_driver(machine: Machine, build: CudaBuild) -> bool:
         raise JobError(f"{too_old}.\nUse a host with a newer driver.")
     if problem := forward_compatibility_problem(machine.compatibility_folder):
         raise JobError(
-            f"{too_old}, and {problem}.\n"
-            "Build the image with ./build.sh gpu --cuda 12, or use a newer driver."
+            f"{too_old}, and {problem}.\nUse `trainshed build gpu --cuda 12`, or a newer driver."
         )
     return True
 

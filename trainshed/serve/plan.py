@@ -113,7 +113,7 @@ def worker_environments(
     if build and needs_forward_compatibility(machine, build):
         libraries.insert(0, str(machine.compatibility_folder))
     if gpus and not build and machine.frameworks:
-        say("Warning: this image's frameworks cannot use GPUs. Use ./build.sh gpu.")
+        say("Warning: this image's frameworks cannot use GPUs. Use `trainshed build gpu`.")
         gpus = 0
     workers = settings.workers or gpus or min(machine.cpus, _copies_that_fit(folder))
     threads = str(max(1, machine.cpus // workers))

@@ -24,7 +24,11 @@ from .tables import print_table
 )
 @click.option("--everything", is_flag=True, help="The whole runs, with their models and logs.")
 @click.option(
-    "--older-than", type=click.FloatRange(0), default=0, metavar="DAYS", help="Only those."
+    "--older-than",
+    type=click.FloatRange(0),
+    default=0,
+    metavar="DAYS",
+    help="Only runs that are older than this.",
 )
 @click.option("--dry-run", is_flag=True, help="Say what would be freed. Remove nothing.")
 @click.option("--yes", "-y", is_flag=True, help="Do not ask before --everything takes all runs.")

@@ -27,9 +27,10 @@ from .common import json_option, print_json, region_option, variables_option
 _SHARED_OPTIONS = (
     click.argument("job"),
     click.option(
-        "--instance-type", help="[default: ml.g4dn.xlarge if the job had GPUs, else ml.m5.xlarge]"
+        "--instance-type",
+        help="The hardware. [default: ml.g4dn.xlarge if the job had GPUs, else ml.m5.xlarge]",
     ),
-    click.option("--instances", type=click.IntRange(1), default=1, show_default=True),
+    click.option("--instances", type=click.IntRange(1), default=1, help="How many. [default: 1]"),
     click.option("--image", help="An image in ECR. [default: the job's]"),
     click.option("--role", help="An IAM role's ARN. [default: the job's]"),
     variables_option,

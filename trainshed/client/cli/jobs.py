@@ -108,7 +108,7 @@ def stop(name: str | None, region: str | None, follow: bool, as_json: bool) -> N
     "--output",
     "-o",
     type=click.Path(path_type=Path, dir_okay=False),
-    help="[default: report.html in the run's folder, or NAME.html]",
+    help="The page. [default: report.html in the run's folder, or NAME.html]",
 )
 @json_option
 def report(name: str | None, region: str | None, output: Path | None, as_json: bool) -> None:

@@ -20,9 +20,11 @@ _FOR_RUNS = "For the runs on this machine: trainshed list --local"
 
 @click.command("list")
 @click.option("--local", "-l", is_flag=True, help="The runs that were started from this folder.")
-@click.option("--state", type=click.Choice(STATES, case_sensitive=False), help="Only those.")
+@click.option(
+    "--state", type=click.Choice(STATES, case_sensitive=False), help="Only those in this state."
+)
 @click.option("--name", default="", metavar="TEXT", help="Only those whose name contains TEXT.")
-@click.option("--limit", "-n", type=click.IntRange(1), default=20, show_default=True)
+@click.option("--limit", "-n", type=click.IntRange(1), default=20, help="How many. [default: 20]")
 @region_option
 @json_option
 def list(

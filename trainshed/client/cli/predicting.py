@@ -73,7 +73,9 @@ def predict(
 
 @click.command()
 @_model_argument
-@click.option("--port", type=click.IntRange(1, 65535), default=8080, show_default=True)
+@click.option(
+    "--port", type=click.IntRange(1, 65535), default=8080, help="On 127.0.0.1. [default: 8080]"
+)
 @_image_option
 @_engine_option
 @variables_option

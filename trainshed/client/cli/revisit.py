@@ -26,13 +26,18 @@ from .sweeping import go_on_with
 engine_option = click.option(
     "--engine",
     type=click.Choice(["auto", "docker", "processes"]),
-    help="What a local host is. [default: what it was]",
+    help="Run local hosts as containers or as processes. [default: as before]",
 )
 
 
 @click.command()
 @name_argument
-@click.option("--what", type=click.Choice(get_args(Part)), default="model", show_default=True)
+@click.option(
+    "--what",
+    type=click.Choice(get_args(Part)),
+    default="model",
+    help="What to fetch. [default: model]",
+)
 @click.option(
     "--output",
     "-o",

@@ -40,7 +40,9 @@ _FOR_A_SWEEP_THAT_GOES_ON = {"job", "changes", "metric", "goal", "parallel", "as
 @click.option("--seed", type=int, default=0, help="For the random choice.")
 @click.option("--metric", help="What to rank by. [default: the main one that the trials report]")
 @click.option(
-    "--goal", type=click.Choice(["min", "max"]), help="If the metric's name does not say."
+    "--goal",
+    type=click.Choice(["min", "max"]),
+    help="Whether low or high is better, if the metric's name does not say.",
 )
 @click.option("--submit", is_flag=True, help="Run the trials on SageMaker.")
 @click.option("--parallel", type=click.IntRange(1), help="The most jobs at once. [default: 2]")
@@ -48,7 +50,12 @@ _FOR_A_SWEEP_THAT_GOES_ON = {"job", "changes", "metric", "goal", "parallel", "as
 @hosts_option
 @set_option
 @channel_option
-@click.option("--engine", type=click.Choice(["auto", "docker", "processes"]), default="auto")
+@click.option(
+    "--engine",
+    type=click.Choice(["auto", "docker", "processes"]),
+    default="auto",
+    help="Run local hosts as containers or as processes. [default: docker, if it answers]",
+)
 @click.option("--download", is_flag=True, help="Fetch from S3 the code and data that are not here.")
 @region_option
 @json_option

@@ -8,7 +8,7 @@ from ...contract.verdict import MAX_REASON_LENGTH, VOLUME_SIZE
 from .failure import clip
 from .remains import Remains
 
-NEEDS_IMAGE = "A built-in model needs the packages of trainshed's image. Use ./build.sh cpu."
+NEEDS_IMAGE = "A built-in model needs the packages of trainshed's image. Use `trainshed build cpu`."
 OUT_OF_MEMORY = (
     "The kernel killed a process because the host's memory ran out. Use a larger instance, or "
     "fewer processes, data loader workers or cached examples."

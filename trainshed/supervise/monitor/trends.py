@@ -44,7 +44,7 @@ def find_disk_running_out(
 ) -> Finding | None:
     if not (evidence := _running_out(levels, trained)):
         return None
-    advice = "Keep fewer checkpoints, or give the job a larger volume."
+    advice = "Keep fewer checkpoints, or give the job a larger volume (sagemaker.volume_gb)."
     return Finding("disk", f"The disk of {folder} on {host} {evidence} {advice}", host)
 
 
