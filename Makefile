@@ -5,7 +5,7 @@ TEST_JOBS ?= 2
 LOCKS := docker/locks
 ENGINE_ANSWERS := docker info >/dev/null 2>&1
 
-.PHONY: demo check test image test-gpu-image lint lock clean
+.PHONY: demo check test image test-gpu-image lint docs reference pictures lock clean
 
 # With a Docker engine the hosts are containers; without one, they are local processes.
 # The installs come late, so that a machine that cannot run the demo is told at once.
@@ -17,7 +17,7 @@ demo: | $(BIN)/python
 	$(BIN)/trainshed run examples/fairseq/job.yaml
 
 # The quick tier, which needs neither Docker nor a framework.
-check: lint
+check: lint docs
 	$(BIN)/pytest --numprocesses $(TEST_JOBS) tests/unit $(PYTEST_ARGS)
 
 test:
@@ -39,11 +39,26 @@ lint: .venv/.client
 	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/shellcheck build.sh .ci/run docker/*.sh
 
+# It fails on a broken link. The site has the repository's layout, so that a link works in both.
+docs: .venv/.client
+	rm -rf .build/manual && mkdir -p .build/manual/examples
+	cp -R README.md CHANGELOG.md CONTRIBUTING.md LICENSE docs .build/manual
+	cp -R examples/full-size .build/manual/examples
+	rm -r .build/manual/docs/tools
+	$(BIN)/zensical build --clean --strict
+
+reference: .venv/.client
+	$(BIN)/python docs/tools/reference.py
+	$(BIN)/trainshed schema >docs/job.schema.json
+
+pictures: .venv/.client
+	$(BIN)/python docs/tools/pictures.py
+
 lock:
 	docker/lock.sh
 
 clean:
-	rm -rf .venv .build
+	rm -rf .venv .build .cache
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \

@@ -12,7 +12,6 @@ import trainshed
 from support.samples import captured_request
 from support.trees import PROJECT, Tree
 from trainshed import JobError
-from trainshed.client.jobfile.schema import ChannelSource, SageMakerOptions
 from trainshed.dispatch.catalog import built_in_models
 
 EXAMPLES = PROJECT / "examples" / "full-size"
@@ -332,15 +331,3 @@ def test_what_can_be_known_is_refused_with_its_line(job, message):
     Path("job.yaml").write_text(job)
     with pytest.raises(JobError, match=f"^job.yaml, line {message}"):
         trainshed.request("job.yaml")
-
-
-@pytest.mark.parametrize(
-    ("section", "page", "heading"),
-    [
-        (SageMakerOptions, "sagemaker.md", "The sagemaker section"),
-        (ChannelSource, "job-files.md", "Channels"),
-    ],
-)
-def test_every_key_is_in_the_manual(section, page, heading):
-    text = (PROJECT / "docs" / page).read_text().split(f"\n## {heading}\n")[1].split("\n## ")[0]
-    assert section.model_fields.keys() - set(re.findall(r"`(\w+)`", text)) == set()

@@ -1,4 +1,4 @@
-"""Every key of a job file. An editor shows the docstrings, by way of json_schema.py.
+"""Every key of a job file. The docstrings go to editors, and into docs/job-files.md.
 
 Values arrive as text. A parser's ValueError says what it expected, and a `_Refusal` all its words.
 """
@@ -225,7 +225,8 @@ class Section(pydantic.BaseModel):
 
 class ChannelSource(Section):
     local: Annotated[Path, AfterValidator(_resolved)] | None = None
-    """What `run` uses. `submit` uploads it, unless the data has a place in AWS."""
+    """The folder or file that `run` uses. `submit` uploads it, unless the data has a place in
+    AWS."""
     s3: S3Uri | None = None
     """An S3 prefix, or a manifest."""
     fsx: MountPath | None = None
@@ -233,18 +234,25 @@ class ChannelSource(Section):
     efs: MountPath | None = None
     """A path on EFS."""
     id: str | None = None
-    """The file system's id."""
+    """The file system's id. For `fsx`, by default `SAGEMAKER_FSX_ID`."""
     access: Annotated[str, _one_of("ro", "rw")] = "ro"
+    """`rw` lets the job write to the file system."""
     mode: Annotated[str, _one_of("File", "FastFile", "Pipe")] = "File"
+    """`File` downloads the data first, `FastFile` reads it on demand, and `Pipe` streams it."""
     sharded: Switch = False
-    """Whether each host gets only its share of the files."""
+    """Each host gets its share of the files, and not all of them."""
     s3_type: S3Type = "S3Prefix"
+    """Or `ManifestFile`, or `AugmentedManifestFile`."""
     attributes: Names = ()
+    """The keys to read from an augmented manifest."""
     content_type: str | None = None
+    """Passed on to the job."""
     compression: Annotated[str, _one_of("None", "Gzip")] = "None"
+    """Or `Gzip`, in Pipe mode."""
     record_wrapper: Annotated[str, _one_of("None", "RecordIO")] = "None"
+    """Or `RecordIO`, in Pipe mode."""
     groups: Names = ()
-    """The instance groups that get the channel."""
+    """The instance groups that get the channel. By default, all."""
 
     @property
     def file_system_path(self) -> str | None:
@@ -300,76 +308,101 @@ class InstanceGroup(Section):
 
 
 class SageMakerOptions(Section):
-    """docs/sagemaker.md describes each one. Times are kept in seconds."""
+    """Times are kept in seconds."""
 
     instance_type: Names = ()
-    """Such as ml.g5.xlarge, or up to five in the order of preference."""
+    """Such as `ml.g5.12xlarge`, or up to five in order of preference. The number is the file's
+    `hosts`."""
     instance_groups: dict[str, InstanceGroup] = {}
-    """In place of instance_type, for hosts of several kinds."""
+    """In its place, hosts of several types: `{NAME: {instance_type: TYPE, hosts: N}}`."""
     training_groups: Names = ()
+    """The instance groups that train together."""
     training_plan: str | None = None
-    """The name or ARN of reserved capacity."""
+    """The name or ARN of reserved capacity. See docs/sagemaker.md#capacity."""
     role: str | None = None
-    """The name or ARN of the IAM role that the job runs as."""
+    """The execution role's name or ARN. By default `SAGEMAKER_ROLE`."""
     image: str | None = None
-    """The image in ECR, if it is not the one that rehearsals use."""
+    """By default the file's `image`, else `SAGEMAKER_IMAGE_NAME`, else `trainshed:cpu`. A name
+    without a registry is in the ECR of the role's account, in the region's partition."""
     region: str | None = None
+    """By default `AWS_REGION`, else your profile's."""
     output: S3Uri | None = None
-    """Where results and uploads go."""
+    """The S3 URI for results and uploads. By default `s3://sagemaker-REGION-ACCOUNT/`, which is
+    created if need be, and must be your account's."""
     volume_gb: Annotated[int, _parsed_by(whole_number(1), int)] = 30
-    """Each host's disk."""
+    """The size of each host's disk."""
     max_run: Seconds = DAY
-    """The time limit, such as 90m, 12h or 5d."""
+    """The job is stopped after this time. Up to 28 days."""
     max_cost: Annotated[float, _parsed_by(_dollars, float | str)] | None = None
-    """US dollars. It shortens the time limit."""
+    """US dollars, which shorten `max_run`. See docs/sagemaker.md#cost."""
     max_pending: Seconds | None = None
-    """How long to wait for capacity."""
+    """How long to wait for capacity. By default, SageMaker decides."""
     spot: Switch = False
+    """Use spare capacity, which is cheaper but may be interrupted. It needs `checkpoints`."""
     max_wait: Seconds | None = None
-    """For a spot job's waiting and running together."""
+    """For a spot job's waiting and running together. By default twice `max_run`."""
     checkpoints: SwitchOrUri = True
-    """Whether, or where in S3, checkpoints are kept."""
+    """Keep `/opt/ml/checkpoints` in S3. It may be an S3 URI, and an earlier job's resumes that job.
+    The URI gets a final `/`, since `run-1` would also restore `run-10`."""
     tensorboard: SwitchOrUri = False
+    """`true` or an S3 URI, to upload `/opt/ml/output/tensorboard` while the job runs."""
     keep_alive: Seconds = 0
-    """How long to keep the hosts for the next job. It is billed."""
+    """How long to keep the hosts for the next job, as a warm pool. That time is billed."""
     retries: Annotated[int, _parsed_by(whole_number(0), int)] = 0
+    """How often SageMaker starts the job again after an error of its own."""
     subnets: Names | None = None
+    """A list, or names with commas. By default `SAGEMAKER_SUBNET_IDS`, which `[]` turns off."""
     security_groups: Names | None = None
+    """Likewise, with `SAGEMAKER_SECURITY_GROUP_IDS`."""
     network_isolation: Switch = False
+    """Cut the job off from the network. A script's source then comes as the channel `code`."""
     encrypt_traffic: Switch = False
+    """Encrypt what the hosts send each other."""
     kms_key: str | None = None
+    """For the output, and for what `submit` uploads. A directory bucket takes none."""
     volume_kms_key: str | None = None
+    """For the hosts' disks."""
     tags: dict[str, Scalar] = {}
+    """A mapping of names to values."""
     metrics: dict[str, Annotated[str, _parsed_by(_metric_regex)]] = {}
-    """For each name a regular expression, with a group around the number."""
+    """More metrics to read from the log: `{NAME: REGEX}`, with a group around the number. See
+    docs/reports.md#metrics-in-sagemaker."""
 
 
 _CHANNEL = BeforeValidator(_channel, json_schema_input_type=ChannelSource | str)
 
 
 class JobSpec(Section):
-    """A job as it is written. docs/job-files.md describes each key."""
+    """A job as it is written."""
 
     name: Annotated[str | None, _parsed_by(_job_name), _SINGLE] = None
+    """Up to 63 letters, digits and hyphens. By default, the file's name."""
     image: Annotated[str, _SINGLE] = DEFAULT_IMAGE
+    """For `run`, it must already be on this machine."""
     model: Annotated[str | None, _SINGLE] = None
-    """A built-in model."""
+    """A built-in model. By default, the one whose hyperparameters the job has."""
     script: Annotated[str | None, _SINGLE] = None
     """Your entry point, in place of a model."""
     source: Annotated[str | Path | GitSource | None, BeforeValidator(_source)] = None
-    """The script's code: a folder, a git commit or an S3 URI."""
+    """The script's code: a folder, `{git: URL, ref: REF}` or an S3 URI. By default, the file's
+    folder. See docs/job-files.md#source."""
     hosts: Annotated[Hosts, _SINGLE] = 1
+    """The number of machines, up to 250."""
     distribution: Annotated[str, _one_of("none", *DISTRIBUTION_KEYS), _SINGLE] = "none"
-    """How a script's processes are started and joined."""
+    """How a script runs in several processes, such as `torch` or `mpi`. See
+    docs/hosts.md#distributions."""
     hyperparameters: Annotated[dict[str, Hyperparameter], _TABLE] = {}
     """A script's arguments, or a built-in model's options."""
     channels: Annotated[dict[str, Annotated[ChannelSource, _CHANNEL]], _TABLE] = {}
-    """The job's input data, by name."""
+    """The data: for each name a folder, a file, an S3 URI or a mapping. See
+    docs/job-files.md#channels."""
     settings: Annotated[dict[str, Hyperparameter], _TABLE] = {}
-    """trainshed's own, such as its timeouts."""
+    """trainshed's own settings, without their prefix. See docs/settings.md."""
     environment: Annotated[dict[str, Scalar], BeforeValidator(_variables), _TABLE] = {}
     """Variables for every host."""
     sagemaker: Annotated[SageMakerOptions, BeforeValidator(_without_nulls)] = SageMakerOptions()
+    """What `submit` needs. `run` uses only its instance groups, metrics and `checkpoints`. See
+    docs/job-files.md#the-sagemaker-section."""
 
     @classmethod
     def _advice_for(cls, unknown: str) -> str:
