@@ -127,6 +127,21 @@ def test_findings_time_use_and_flames_are_shown_and_the_score_leads(run):
     assert (text.count(MARKUP), text.count("MFU"), page.tags.count("svg")) == (1, 6, 3)
 
 
+def test_a_language_models_answers_are_shown_as_text(run):
+    entry = {"prompt": "Why?", "expected": "Because."}
+    entry["before"] = {"text": MARKUP, "has_ended": False}
+    entry["after"] = {"text": "That is why.", "has_ended": True}
+    ended = run(f"""
+        import json, os
+        with open(os.environ["SM_OUTPUT_DATA_DIR"] + "/generations.json", "w") as file:
+            json.dump([{entry!r}], file)
+    """)
+    page = Page(ended.report("page.html"))
+    shown = " ".join(page.text.split("Answers before and after")[1].split())
+    assert f"{MARKUP} (cut off at the limit) That is why. Because." in shown
+    assert "script" not in page.tags
+
+
 def test_a_long_curve_keeps_its_spikes_and_its_ends():
     series = dict.fromkeys(range(100_000), 1.0) | {31_337: 50.0, 77_777: -3.0}
     points = thinned(series)

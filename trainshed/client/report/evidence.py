@@ -22,6 +22,8 @@ LOG_LINES = 60
 _MAX_LINE_LENGTH = 2000
 _RECORDS = PurePosixPath(Layout().record("host").parent.relative_to(Layout().output_data))
 _HISTORY, _RESULTS = "metrics.jsonl", "results.json"
+_GENERATIONS = "generations.json"
+_MOST_GENERATIONS = 100
 _METRICS_LINE = re.compile(r"metrics: (step=.*)")
 _RECORD = TypeAdapter(Record)
 
@@ -56,6 +58,22 @@ class FrameworkCurves:
 
 
 @dataclass
+class Answer:
+    text: str
+    has_ended: bool
+
+
+@dataclass
+class Generation:
+    """A language model's answers to one prompt, before and after its training."""
+
+    prompt: str
+    expected: str
+    before: Answer
+    after: Answer
+
+
+@dataclass
 class Evidence:
     status: Status
     hardware: Mapping[str, str] = field(default_factory=dict)
@@ -68,6 +86,7 @@ class Evidence:
     by_line: dict[str, Series] = field(default_factory=lambda: defaultdict(dict))
     """What a regex found in the log, where only its turn is known."""
     from_frameworks: FrameworkCurves = field(default_factory=FrameworkCurves)
+    generations: list[Generation] = field(default_factory=list)
     log_ends: dict[str, deque[str]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
@@ -78,6 +97,9 @@ class Evidence:
                 self.notes.append(f"{name} is left out: it is larger than 256 MiB.")
             elif name == _HISTORY:
                 self._read_history(content)
+            elif name == _GENERATIONS:
+                entries = TypeAdapter(list[Generation]).validate_json(content.read())
+                self.generations = entries[:_MOST_GENERATIONS]
             elif name == _RESULTS:
                 self.results = _numbers(json.load(content))
             else:
@@ -161,7 +183,8 @@ def _read_record(content: bytes) -> Record:
 
 def _is_wanted(name: str) -> bool:
     path = PurePosixPath(name)
-    return name in (_HISTORY, _RESULTS) or (path.parent == _RECORDS and path.suffix == ".json")
+    is_record = path.parent == _RECORDS and path.suffix == ".json"
+    return is_record or name in (_HISTORY, _RESULTS, _GENERATIONS)
 
 
 def _numbers(row: object) -> dict[str, float]:

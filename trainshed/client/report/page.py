@@ -80,6 +80,7 @@ def _render(evidence: Evidence) -> str:
         start=start,
         hyperparameters=evidence.hyperparameters,
         results=results,
+        generations=evidence.generations,
         lead=main_metric(results),
         curves=[chart for chart in curves if chart.svg and not chart.is_throughput],
         throughput=[chart for chart in curves if chart.svg and chart.is_throughput],
