@@ -149,9 +149,10 @@ def test_the_page_draws_them_unless_the_user_has_defined_the_name(tmp_path):
     page = write_report(evidence, tmp_path / "page.html").read_text()
     assert re.findall(r"<b>(\S+)</b> <span class=\"quiet\">by ([^<]+)", page) == [
         ("loss", "log line"),
-        *((title, "epoch") for title in ("loss", "grad_norm", "learning_rate", "rewards/margins")),
+        *((title, "epoch") for title in ("learning_rate", "rewards/margins")),
     ]
-    assert page.count("</i>loss 0.6<") == page.count("</i>eval_loss 0.7<") == 1
+    assert page.count("</i>loss 0.6<") == 1
+    assert "eval_loss</span><b>0.7<" in page and "grad_norm</span><b>0.4<" in page
 
 
 @pytest.mark.parametrize(
