@@ -70,12 +70,16 @@ def test_clean_follows_no_link_and_trusts_no_damaged_archive(project, write):
     archive.write_bytes(archive.read_bytes()[:-2000])
     shutil.move("run/checkpoints", "other-disk")
     Path("run/checkpoints").symlink_to("../other-disk")
+    write({"archive/hosts/a/input/data/words/a": "a"})
+    Path("run/earlier").mkdir()
+    Path("run/earlier/1").symlink_to("../../archive")
     Path("run/downloads").symlink_to("../data")
     write({"trainshed-runs/theirs/run.json": "{}", "trainshed-runs/theirs/downloads/a": "a"})
     trainshed.clean()
     assert len(list(ended.path.glob("hosts/*/*/weights"))) == 2
     trainshed.clean(what="everything")
     assert names_in("other-disk") == {"step", "weights"} and names_in("data") == {"words"}
+    assert names_in("archive") == {"hosts/a/input/data/words/a"}
     assert names_in("trainshed-runs/theirs") == {"run.json", "downloads/a"}
     for name in ("trainshed-runs/theirs", "./data", "some-job"):
         with pytest.raises(JobError, match=r"not the folder of a run|not a run on this machine"):

@@ -54,7 +54,7 @@ def test_a_run_keeps_no_secret_and_gets_it_again_from_its_file_or_its_user(proje
     ended = run({"hyperparameters.db_password": "s3cr3t-pass"})
     facts = (ended.path / "run.json").read_text()
     assert TOKEN not in facts and "s3cr3t" not in facts
-    assert ended.details().hyperparameters["db_password"] == "******"
+    assert "<dt>db_password</dt><dd>******</dd>" in ended.report("page.html").read_text()
     with pytest.raises(JobError, match=r"Add --set hyperparameters\.db_password=VALUE"):
         trainshed.resume(ended, {"steps": 4})
     for steps in (4, 5):

@@ -67,6 +67,8 @@ def test_a_trial_that_has_diverged_is_not_ranked_by_its_last_number(project, wri
         (2, True),
         (1, False),
     ]
+    trainshed.resume(ranking.trials[1].job, {"lr": 0.25})
+    assert trainshed.Sweep(ranking.best.job.path.parent).ranking().best.values == {"lr": "0.25"}
 
 
 @pytest.mark.parametrize(

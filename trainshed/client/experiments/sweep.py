@@ -199,4 +199,7 @@ def _trial(number: int, values: Values, job: JobHandle | None, metric: str | Non
     details = job.details()
     status = details.status
     metrics = metrics_of(job, details, metric)
+    # It may since have been resumed with another value.
+    had = details.hyperparameters
+    values = {k: had.get(k.removeprefix("hyperparameters."), text) for k, text in values.items()}
     return Trial(number, values, job, status.state, metrics, status.reason)

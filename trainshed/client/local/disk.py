@@ -91,12 +91,14 @@ def _doomed(folder: RunFolder, extent: Extent) -> list[Path]:
         for attempt in _attempts(folder):
             paths += _packed_already(attempt)
             for host in _hosts(attempt):
-                paths += [host.root / "python", *host.data.glob("*")]
+                paths += host.data.glob("*")
+                paths += [marker.parent for marker in host.root.glob("python/pyvenv.cfg")]
     return [path for path in paths if path.exists() and path.resolve() == path]
 
 
 def _attempts(folder: RunFolder) -> list[Path]:
-    return [folder.path, *sorted(folder.earlier.glob("*"))]
+    earlier = sorted(folder.earlier.glob("*"))
+    return [folder.path, *(path for path in earlier if path.resolve() == path)]
 
 
 def _hosts(attempt: Path) -> list[Layout]:
