@@ -1,16 +1,19 @@
 """The tensors of a checkpoint. They go by name, so another division of the model can resume.
 
 Each rank writes its own shards with torch.distributed.checkpoint. A tensor that is not sharded is
-written by one rank that has it, with torch.save. None is ever gathered.
+written by one rank that has it. None is ever gathered.
 """
 
 import fnmatch
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
+from safetensors import safe_open
+from safetensors.torch import save_file
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from ..training.checkpoints import Saves
@@ -19,7 +22,7 @@ from .replica import Replica
 from .task import Batch
 
 _CURRENT, _BEST = "part", "best"
-"""Each group has the files GROUP*.pt and, if it is sharded, the folder GROUP-shards."""
+"""Each group has the files GROUP-N.safetensors and GROUP-N.pt, and maybe a folder GROUP-shards."""
 
 
 class State:
@@ -55,7 +58,7 @@ class State:
             number = replica.holders.index(replica.run.rank)
             for group, tensors in groups.items():
                 rest = {n: each for n, each in tensors.items() if not isinstance(each, DTensor)}
-                torch.save(rest, folder / f"{group}-{number}.pt")
+                _write(rest, folder / f"{group}-{number}")
 
     def load(self, saves: Saves, with_best: bool) -> None:
         if with_best:
@@ -88,11 +91,10 @@ class State:
         """What a group has for this rank's tensors, sharded as they are."""
         own, stored = self._replica.tensors(), {}
         files = fnmatch.filter(saves.files, f"{group}*.pt")
+        files += fnmatch.filter(saves.files, f"{group}*.safetensors")
         folder = saves.fetch(files)
         for file in files:
-            for key, tensor in torch.load(
-                folder / file, "cpu", mmap=True, weights_only=True
-            ).items():
+            for key, tensor in _tensors_in(folder / file):
                 if (like := own.get(key.partition("/")[0])) is not None:
                     stored[key] = _placed_like(like, tensor)
         if f"{group}-shards/.metadata" in saves.files:
@@ -119,6 +121,31 @@ class _FetchingReader(dcp.FileSystemReader):  # type: ignore[misc]
         files = {self.storage_data[item.storage_index].relative_path for item in plan.items}
         self.path = self._saves.fetch(f"{self._folder}/{file}" for file in files) / self._folder
         return super().read_data(plan, planner)
+
+
+def _write(tensors: Batch, stem: Path) -> None:
+    """The weights get the very file that the finished model has, so a disk can hold it once."""
+    # safetensors takes only contiguous tensors, and of those that share their memory only one.
+    fit = {
+        each.untyped_storage().data_ptr(): name
+        for name, each in tensors.items()
+        if "/" not in name and each.is_contiguous()
+    }
+    weights = {name: tensors[name] for name in fit.values()}
+    save_file(weights, file := stem.with_suffix(".safetensors"), {"format": "pt"})
+    file.chmod(0o644)
+    torch.save(
+        {n: each for n, each in tensors.items() if n not in weights}, stem.with_suffix(".pt")
+    )
+
+
+def _tensors_in(file: Path) -> Iterator[tuple[str, "torch.Tensor"]]:
+    """Mapped, so that those which this rank does not need are never read."""
+    if file.suffix == ".pt":
+        yield from torch.load(file, "cpu", mmap=True, weights_only=True).items()
+        return
+    with safe_open(file, "pt") as stored:
+        yield from ((name, stored.get_tensor(name)) for name in stored.offset_keys())
 
 
 def _placed_like(like: "torch.Tensor", tensor: "torch.Tensor") -> "torch.Tensor":
