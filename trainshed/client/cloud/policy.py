@@ -24,7 +24,7 @@ _NETWORK = (
     "ec2:DescribeDhcpOptions ec2:DescribeSubnets ec2:DescribeSecurityGroups"
 )
 _LOOK = (
-    "sagemaker:Search sagemaker:ListTrainingJobs pricing:GetProducts ecr:GetAuthorizationToken "
+    "sagemaker:ListTrainingJobs pricing:GetProducts ecr:GetAuthorizationToken "
     "servicequotas:ListServiceQuotas ec2:DescribeInstanceTypes ec2:DescribeSecurityGroups"
 )
 """These cannot be limited to a resource."""
@@ -65,10 +65,11 @@ class _Writer:
     def for_user(self) -> list[Statement]:
         target = self._target
         jobs = "sagemaker:CreateTrainingJob sagemaker:DescribeTrainingJob sagemaker:StopTrainingJob"
+        tags = "sagemaker:AddTags sagemaker:ListTags"
         to_sagemaker = {"StringEquals": {"iam:PassedToService": SAGEMAKER}}
         default_bucket = [] if self._options.output else [target.output]
         return [
-            _allow(f"{jobs} sagemaker:AddTags", [self._arn("sagemaker", "training-job/*")]),
+            _allow(f"{jobs} {tags}", [self._arn("sagemaker", "training-job/*")]),
             _allow("sagemaker:CreateTrainingJob", filter(None, [target.training_plan])),
             _allow("iam:PassRole", [target.role]) | {"Condition": to_sagemaker},
             _allow("iam:GetRole", [target.role]),
