@@ -134,6 +134,8 @@ def test_only_defaults_that_arrive_unchanged_are_given(drafted, capsys):
         ("p.add_subparsers().add_parser('a').add_argument('--n', type=int, default=1)", ""),
         ("LightningCLI(Model)", "fit"),
         ("p.add_argument('--save-dir', default='out')", "--save-dir /opt/ml/model"),
+        ("p.add_argument('--save', default='a/best.pt')", "--save /opt/ml/model/best.pt"),
+        ("p.add_argument('--model_dir'), p.add_argument('--out_dir')", "--out_dir /opt/ml/model"),
         ("p.add_argument('--model-dir', default=os.environ['SM_MODEL_DIR'])", ""),
         (
             "p = HfArgumentParser((Mine, TrainingArguments))\nif args.do_train: ...",

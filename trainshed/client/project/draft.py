@@ -26,7 +26,9 @@ _DISTRIBUTIONS = (
     ("torch", r"(?s)^\s*(import|from) (transformers|trl|(pytorch_)?lightning)\b.*Trainer\("),
 )
 """The first that the code matches."""
-_MODEL_FOLDER = re.compile(r"(out(put)?|save|model|export)[-_](dir|folder)")
+_OUTPUT_FOLDER = re.compile(r"(out(put)?|save|export)[-_](dir|folder)")
+_OUTPUT_FILE = re.compile(r"(out(put)?|save)([-_](path|file))?")
+_MODEL_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors", ".keras", ".h5", ".pkl")
 _CHECKPOINT_FOLDER = re.compile(r"(checkpoints?|ckpt)[-_](dir|folder)")
 _DATA_FOLDER = re.compile(r"(data|dataset|train|train[-_]data)([-_](dir|folder|path|root))?")
 _CHANNEL_VARIABLE = re.compile(r"\bSM_CHANNEL_([A-Z][A-Z0-9_]*)\b")
@@ -47,7 +49,6 @@ class Draft:
         self._hyperparameters: list[str] = []
         self._channels: list[str] = []
         self._settings: dict[str, Any] = {}
-        self._keeps_model = "SM_MODEL_DIR" in code or str(Layout().model) in code
 
     @property
     def text(self) -> str:
@@ -84,9 +85,15 @@ class Draft:
             self._settings["argument_style"] = "argparse"
         if "LightningCLI(" in self._code and not re.search(r"run *= *False", self._code):
             self._settings["arguments"] = ["fit"]
-        for option in options + self._trainers_own(options):
-            self._add(option)
-        if not self._keeps_model:
+        options = options + self._trainers_own(options)
+        keeps_model = "SM_MODEL_DIR" in self._code or str(Layout().model) in self._code
+        output = {} if keeps_model else _output_option(options)
+        for option in options:
+            if option.name in output:
+                self._hyperparameters.append(_line(option.name, str(output[option.name])))
+            else:
+                self._add(option)
+        if not (keeps_model or output):
             self.notes.append(
                 "a job keeps as its model only what is in the folder SM_MODEL_DIR, which is "
                 f"{Layout().model}. See that the script saves it there."
@@ -116,9 +123,6 @@ class Draft:
         elif option.kind == "switch":
             self._settings.setdefault("bare_flags", []).append(name)
             self._hyperparameters.append("# " * (not option.takes_its_default) + _line(name, False))
-        elif _MODEL_FOLDER.fullmatch(name) and not self._keeps_model:
-            self._keeps_model = True
-            self._hyperparameters.append(_line(name, str(layout.model)))
         elif _CHECKPOINT_FOLDER.fullmatch(name) and default is not None:
             self._hyperparameters.append(_line(name, str(layout.checkpoints)))
         elif _DATA_FOLDER.fullmatch(name) and self._is_own_folder(default):
@@ -154,6 +158,19 @@ def draft_job(folder: Path, script: str) -> Draft:
     if (folder / "requirements.txt").is_file():
         draft.notes.append("each start installs requirements.txt. `trainshed build` does it once.")
     return draft
+
+
+def _output_option(options: list[Option]) -> dict[str, Path]:
+    """The one that says where the model is saved, if any, with the place that a job keeps."""
+    folder, named = Layout().model, [each for each in options if each.kind == "value"]
+    for option in named:
+        if _OUTPUT_FOLDER.fullmatch(option.name):
+            return {option.name: folder}
+    for option in named:
+        if _OUTPUT_FILE.fullmatch(option.name) and str(option.default).endswith(_MODEL_SUFFIXES):
+            return {option.name: folder / Path(option.default).name}
+    # Last, since this may as well be where the script finds a pretrained model.
+    return {each.name: folder for each in named if each.name in ("model_dir", "model-dir")}
 
 
 def _can_be_copied(name: str, value: Any) -> bool:
