@@ -12,6 +12,7 @@ from support.processes import BIN, Logged, is_alive
 from support.serving import Endpoint
 from trainshed.client.cli.commands import commands
 from trainshed.client.cloud.aws import Aws
+from trainshed.client.cloud.lookups import image_labels
 from trainshed.client.serving.inputs import read_input
 from trainshed.client.serving.resources import Resources
 from trainshed.contract.errors import JobError
@@ -155,6 +156,20 @@ def test_what_would_fail_is_refused_first(job, sagemaker, monkeypatch, labels, o
     with pytest.raises(JobError, match=words):
         invoke("deploy", job, option)
     assert job not in names(sagemaker)
+
+
+def test_an_images_labels_are_those_of_its_build_for_x86(scripted, stubs):
+    index = {"manifests": [{"digest": "sha256:1", "platform": {"architecture": "amd64"}}]}
+    for manifest in (index, {"config": {"digest": "sha256:2"}}):
+        images = [{"imageManifest": json.dumps(manifest)}]
+        stubs("ecr").add_response("batch_get_image", {"images": images})
+    stubs("ecr").add_response("get_download_url_for_layer", {"downloadUrl": f"{scripted.url}/c"})
+    scripted.answers["/c"] = 200, {"architecture": "amd64", "config": {"Labels": SERVES}}
+    image = "123456789012.dkr.ecr.us-east-1.amazonaws.com/trainshed:cpu"
+    assert image_labels(stubs.aws, image) == SERVES
+    stubs("ecr").add_response("batch_get_image", {"images": []})
+    with pytest.raises(JobError, match="does not exist"):
+        image_labels(stubs.aws, image)
 
 
 def test_a_failed_endpoint_gives_the_servers_own_cause(scripted):
