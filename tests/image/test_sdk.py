@@ -76,7 +76,11 @@ def run_client(sdk, client, folder, *arguments):
         pytest.fail(f"{python} is missing: `make test` installs it.")
     environment = os.environ | {"SAGEMAKER_USER_CONFIG_OVERRIDE": str(folder / "sdk.yaml")}
     command = [python, Path(__file__).with_name("sdk_clients") / client, *arguments]
-    assert Logged(command, folder / "log", env=environment, cwd=folder).wait() == 0
+    running = Logged(command, folder / "log", env=environment, cwd=folder)
+    try:
+        assert running.wait() == 0
+    finally:
+        running.end()
 
 
 def train(sdk, folder, hosts, route, image=IMAGE):

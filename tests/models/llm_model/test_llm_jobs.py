@@ -13,9 +13,12 @@ from safetensors.torch import load_file
 from support.language_models import small_tokenizer, write_model
 from support.logged import scores_without_definition
 from support.processes import BIN, Logged
+from support.serving import Loaded
 from support.sync import on_new_hosts
 from support.trees import PROJECT, Tree
 from support.weights import largest_difference
+from trainshed.contract.archives import extract
+from trainshed.serve.hugging_face import tasks
 from trainshed_models.llm.declaration import MODEL
 
 # With the usual epsilon, Adam would blow rounding errors in tiny gradients up to whole steps.
@@ -183,3 +186,13 @@ def test_the_example_learns_to_answer_and_to_stop(tmp_path):
     for entry in entries:
         assert entry["after"] == {"text": entry["expected"].removesuffix("</s>"), "has_ended": True}
         assert entry["before"] != entry["after"]
+
+    extract(tmp_path / "run" / "model.tar.gz", tmp_path / "model")
+    served, replies = Loaded(tasks.load, tmp_path / "model"), {}
+    for line in (job.parent / "data" / "validation.jsonl").read_text().splitlines():
+        messages = json.loads(line)["messages"][:-1]
+        replies[messages[-1]["content"]] = served.post({"messages": messages}).json["choices"][0]
+    for entry in entries:
+        (choice,) = (each for question, each in replies.items() if question in entry["prompt"])
+        assert choice["message"]["content"] == entry["after"]["text"]
+        assert choice["finish_reason"] == "stop"
