@@ -273,7 +273,9 @@ async def _started(plan: Plan, seat: int, on_exit: Callable[[], None]) -> AsyncI
 
     async def watch() -> None:
         await process.wait()
-        worker.kill()  # A child that it forked would keep the connection open.
+        # A child that it forked would keep the connection open, and may have left its group.
+        worker.kill()
+        asyncio.get_running_loop().call_later(1, worker.writer.transport.abort)
         on_exit()
 
     watcher = asyncio.create_task(watch())

@@ -15,6 +15,7 @@ OBEDIENT = """
     import json, os, pathlib, subprocess, time
 
     ROOT = pathlib.Path(os.environ["SAGEMAKER_BASE_DIR"])
+    SERVER = int(pathlib.Path("/proc/self/cmdline").read_text().split("\\0")[-2])
 
     def wait_for(name):
         (ROOT / f"at-{name}").touch()
@@ -46,6 +47,10 @@ OBEDIENT = """
         if "die" in order:
             (ROOT / "child").write_text(str(os.fork() or time.sleep(1000)))
             os.kill(os.getpid(), order["die"])
+        if "escape" in order:
+            child = subprocess.Popen(["sleep", "1000"], pass_fds=[SERVER], start_new_session=True)
+            (ROOT / "child").write_text(str(child.pid))
+            os._exit(7)
         if "raise" in order:
             print("The key is", os.environ["SERVICE_API_KEY"])
             raise RuntimeError(order["raise"] + " " + os.environ["SERVICE_API_KEY"])
@@ -149,6 +154,15 @@ def test_a_dead_worker_fails_only_its_own_request(serve, tmp_path, aside):
     (tmp_path / "go").touch()
     assert running.result().json["pid"] in server.workers[:2]
     assert replacement not in server.workers[:2]
+
+
+def test_a_death_is_noticed_though_a_daemon_holds_the_workers_connection(serve, tmp_path):
+    server = serve(OBEDIENT).ready()
+    try:
+        reply = server.post({"escape": True})
+    finally:
+        os.kill(int((tmp_path / "child").read_text()), signal.SIGKILL)
+    assert reply.error == (500, "The worker that had this request exited with 7.")
 
 
 def test_a_request_that_its_worker_never_read_goes_to_the_next(serve, aside):
