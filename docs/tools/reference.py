@@ -8,6 +8,7 @@ import dataclasses
 import inspect
 import itertools
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,7 @@ from trainshed_models.shared.hugging_face.options import Arguments
 
 DOCS = Path(__file__).resolve().parent.parent
 _BLOCK = re.compile(r"<!-- generated: ([\w-]+) -->\n.*?<!-- end -->", re.S)
+_MANY_COMMANDS = 4
 _POINTER = re.compile(r"See docs/([\w#.-]+)\.")
 
 
@@ -110,30 +112,44 @@ def options_tables() -> str:
 
 
 def commands_tables() -> str:
-    parts = []
+    """An option that many commands have is explained once, at the top."""
+    counts = Counter(row for name in COMMANDS for row in _help_rows(name))
+    common = [row for row, count in counts.items() if count >= _MANY_COMMANDS]
+    parts = ["## Common options", table(("Option", "Meaning"), common)]
     for task, group in GROUPS.items():
         parts.append(f"## {task}")
         for name in group:
-            parts += _command_section(name)
+            parts += _command_section(name, common)
     return "\n\n".join(parts)
 
 
-def _command_section(name: str) -> list[str]:
+def _context(name: str) -> click.Context:
     command = commands.get_command(click.Context(commands), name)
     assert command
-    context = click.Context(command)
-    usage = " ".join(["trainshed", name, *command.collect_usage_pieces(context)])
+    return click.Context(command)
+
+
+def _command_section(name: str, common: list[tuple[str, str]]) -> list[str]:
+    context, rows = _context(name), _help_rows(name)
+    _, *arguments = context.command.collect_usage_pieces(context)
     example = f"trainshed {name} {COMMANDS[name].example}".rstrip()
-    about = inspect.cleandoc(command.help or COMMANDS[name].summary)
-    parts = [f"### {name}", f"```sh\n{usage}\n{example}\n```"]
-    for paragraph in about.split("\n\n"):
+    usage = f"`{' '.join(['trainshed', name, *arguments])}`, as in `{example}`."
+    if shared := [option for option, text in rows if (option, text) in common]:
+        usage += f" It takes {', '.join(shared)}."
+    parts = [f"### {name}", usage]
+    for paragraph in inspect.cleandoc(context.command.help or "").split("\n\n"):
         is_verbatim = paragraph.startswith("\b")  # click's mark
         parts.append(f"```{paragraph[1:]}\n```" if is_verbatim else paragraph)
-    options = [each for each in command.params if isinstance(each, click.Option)]
-    helps = filter(None, (each.get_help_record(context) for each in options))
-    if rows := [_help_row(*each) for each in helps]:
-        parts.append(table(("Option", "Meaning"), rows))
+    if own := [row for row in rows if row not in common]:
+        parts.append(table(("Option", "Meaning"), own))
     return parts
+
+
+def _help_rows(name: str) -> list[tuple[str, str]]:
+    context = _context(name)
+    options = [each for each in context.command.params if isinstance(each, click.Option)]
+    helps = filter(None, (each.get_help_record(context) for each in options))
+    return [_help_row(*each) for each in helps]
 
 
 def _help_row(option: str, text: str) -> tuple[str, str]:
