@@ -30,7 +30,7 @@ COMMON = {
 LOSS = {
     "learning_rate": 1e-4,
     "per_device_train_batch_size": 4,
-    "per_device_eval_batch_size": 4,
+    "per_device_eval_batch_size": 32,  # One batch, since TRL averages the batches' means.
     "logging_steps": 1,
 }
 SPEED = {"packing": True, "logging_first_step": True, "logging_steps": 10**6}

@@ -192,7 +192,7 @@ def _message(given: Any) -> Message:
         raise ValueError(f"is not a JSON object, but {str(given)[:40]!r}")
     # Parquet gives every message the keys of all the others.
     message = {key: value for key, value in given.items() if value is not None}
-    word = str(message.pop("role", None) or message.pop("from", "")).lower()
+    word = str(message.pop("role", None) or message.pop("from", "")).strip().lower()
     if word not in _ROLE_OF:
         raise ValueError(f"has the role {word!r}. Expected system, user, assistant or tool")
     calls = message.pop("tool_calls", None) or message.pop("function_call", None)

@@ -61,10 +61,11 @@ class Pretrained:
                 raise ValueError("it has no vocabulary. Add its files, or set tokenizer_name")
         self._agree_on_padding()
         self._forget_truncation()
-        if len(self.tokenizer) > self.config.vocab_size:
+        vocabulary = self.config.get_text_config().vocab_size
+        if len(self.tokenizer) > vocabulary:
             raise JobError(
                 f"The tokenizer has {len(self.tokenizer)} tokens, but the model only "
-                f"{self.config.vocab_size}. They do not belong together."
+                f"{vocabulary}. They do not belong together."
             )
 
     def longest_input(self, asked: int) -> int:
