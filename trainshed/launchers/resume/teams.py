@@ -86,13 +86,26 @@ class MirroredRanks(Ranks):
         data += bytes(-len(data) % 8)
         words = numpy.frombuffer(data, numpy.int64)
         framed = tensorflow.constant(numpy.concatenate([[len(words)], words]))
-        each = self._strategy.experimental_distribute_values_from_function(
-            lambda _context: tensorflow.identity(framed)
-        )
-        rest = self._strategy.gather(each, axis=0).numpy()
+        rest = _traced_gather(self._strategy)(framed).numpy()
         values = []
         while len(rest):
             end = 1 + rest[0]
             values.append(pickle.loads(rest[1:end].tobytes()))
             rest = rest[end:]
         return values[:: self._replicas]
+
+
+@functools.lru_cache(maxsize=1)
+def _traced_gather(strategy: Any) -> Any:
+    """Traced once, since the strategy's own `gather` would trace a function at every call."""
+    import tensorflow
+
+    def in_replica(words: Any) -> Any:
+        on_device = tensorflow.identity(words)
+        return tensorflow.distribute.get_replica_context().all_gather(on_device, axis=0)
+
+    def gather(words: Any) -> Any:
+        return strategy.experimental_local_results(strategy.run(in_replica, (words,)))[0]
+
+    signature = [tensorflow.TensorSpec([None], tensorflow.int64)]
+    return tensorflow.function(gather, input_signature=signature, autograph=False)
