@@ -37,7 +37,7 @@ STOPPED = 128 + signal.SIGTERM
 MOST_FITS = 100
 _SEARCHES = ("optuna", "keras_tuner", "ray.tune", "hyperopt")
 _STEPS_FOR_OWN_HANDLER = 2
-_VOTING_SHARE = 0.003
+_VOTING_SHARE = 0.0005
 _LONGEST_BETWEEN_VOTES = 2.0
 
 _names_taken: set[str] = set()
@@ -139,6 +139,11 @@ class Fit:
             self._say(f"was finished at step {step}, and is restored from {root}.")
         else:
             self._say(f"{start}. It saves {timer}on a stop, in {root}.")
+
+    @property
+    def may_save_next(self) -> bool:
+        """Whether the next call of `reach` could save."""
+        return self._ballot.is_next
 
     def reach(self, step: int) -> None:
         """Call it between steps, wherever a save could be resumed. On a stop it never returns."""
@@ -310,6 +315,10 @@ class _Ballot:
         self._gap = self._left = 1
         self._cost = 0.0
         self._ended = time.monotonic()
+
+    @property
+    def is_next(self) -> bool:
+        return self._left <= 1
 
     def is_due(self) -> bool:
         self._left -= 1

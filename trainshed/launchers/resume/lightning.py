@@ -238,7 +238,7 @@ class _Fitting:
             self._wind_forward(saved, fetcher)
         if self._position.batches % trainer.accumulate_grad_batches == 0:
             self._fit.reach(trainer.global_step)
-        self._position.note_batch()
+        self._position.note_batch(self._fit.may_save_next)
         advance(fetcher)
 
     def _wind_forward(self, saved: State, fetcher: Any) -> None:

@@ -78,7 +78,7 @@ class Loop:
             # Gradients that are being accumulated are in no checkpoint.
             if self._has_stepped:
                 self._fit.reach(self._step)
-            self._position.note_batch()
+            self._position.note_batch(self._fit.may_save_next)
             try:
                 batch = next(batches)
             except StopIteration:

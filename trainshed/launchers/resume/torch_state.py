@@ -171,9 +171,10 @@ class Position:
     at_first: Dice | None = None
     at_latest: Dice | None = None
 
-    def note_batch(self) -> None:
-        """Call it before each is taken."""
-        self.at_latest = Dice()
+    def note_batch(self, may_be_saved: bool) -> None:
+        """Call it before each is taken. Reading the states would slow a short step."""
+        if may_be_saved or not self.batches:
+            self.at_latest = Dice()
         self.at_first = self.at_first or self.at_latest
         self.batches += 1
 

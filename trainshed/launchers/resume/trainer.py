@@ -234,7 +234,7 @@ class _Training:
     def _counted(self, batches: Iterator[Any]) -> Iterator[Any]:
         position = self._position
         while True:
-            position.note_batch()
+            position.note_batch(self._fit.may_save_next)
             try:
                 yield next(batches)
             except StopIteration:
