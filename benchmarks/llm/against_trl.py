@@ -46,6 +46,7 @@ def write_examples(source, target, count):
 
 def peak_gib(command, **environment):
     """Runs it, and gives the most that any one of its processes has held."""
+    environment["OMP_NUM_THREADS"] = str(len(os.sched_getaffinity(0)))
     process = subprocess.Popen(command, env=os.environ | environment, stdout=sys.stderr)
     _, status, usage = os.wait4(process.pid, 0)
     if status:
