@@ -18,3 +18,6 @@ for link in sorted(Path("/opt/trainshed/dispatcher/frameworks").iterdir()):
     subprocess.run([link.resolve() / "bin" / "python", "-c", check], check=True, env=environment)
 print("MPI has", importlib.import_module("mpi4py.MPI").COMM_WORLD.size, "rank")
 print("Built-in models:", ", ".join(model.name for model in built_in_models().values()))
+# Without a model, the job would end with a warning.
+Path(os.environ["SM_MODEL_DIR"], "checked").touch()
+print("The image has passed its check.")

@@ -147,6 +147,17 @@ def test_each_parser_gets_arguments_that_it_takes(drafted, script, expected):
     assert arguments(drafted(script)) == expected.split()
 
 
+def test_a_note_names_the_options_for_the_data_and_the_model(drafted, write, capsys):
+    write({"data/train.csv": "1"})
+    drafted(
+        "import argparse; p = argparse.ArgumentParser()\n"
+        "p.add_argument('--data', default='data/train.csv'); p.add_argument('--out', default='out')"
+    )
+    notes = capsys.readouterr().err
+    assert "data/train.csv travels with the code" in notes
+    assert "set `out: /opt/ml/model`" in notes
+
+
 def test_folders_that_the_script_reads_become_channels(drafted, tmp_path, capsys):
     script = """
         parser.add_argument("--data", default="./corpus")

@@ -31,6 +31,11 @@ _OUTPUT_FILE = re.compile(r"(out(put)?|save)([-_](path|file))?")
 _MODEL_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors", ".keras", ".h5", ".pkl")
 _CHECKPOINT_FOLDER = re.compile(r"(checkpoints?|ckpt)[-_](dir|folder)")
 _DATA_FOLDER = re.compile(r"(data|dataset|train|train[-_]data)([-_](dir|folder|path|root))?")
+_COMMENTS = {
+    "hosts": "# hosts: 2  # for several machines, which the script must join by a distribution",
+    "settings": "# For trainshed itself: the form in which the script gets its hyperparameters.",
+    "sagemaker": "# For `trainshed submit`.",
+}
 _CHANNEL_VARIABLE = re.compile(r"\bSM_CHANNEL_([A-Z][A-Z0-9_]*)\b")
 _WORD = re.compile(r"[A-Za-z_./][\w./+-]*")
 _LITERALS = ("true", "false", "null", "nan", "infinity")
@@ -63,9 +68,10 @@ class Draft:
             "sagemaker": ["instance_type: ml.m5.xlarge"],
         }
         lines = [_line("name", name or "job"), _line("script", self._script)]
-        lines.append(f"distribution: {distribution}")
+        lines += [f"distribution: {distribution}", _COMMENTS["hosts"]]
         for section, entries in sections.items():
             if entries:
+                lines += [_COMMENTS[section]] if section in _COMMENTS else []
                 lines += [f"{section}:", *(f"  {entry}" for entry in entries)]
         return "\n".join(lines) + "\n"
 
@@ -94,9 +100,12 @@ class Draft:
             else:
                 self._add(option)
         if not (keeps_model or output):
+            model, advice = Layout().model, "See that the script saves it there."
+            if likely := [each.name for each in options if _OUTPUT_FILE.fullmatch(each.name)]:
+                advice = f"If `{likely[0]}` is the model's folder, set `{likely[0]}: {model}`."
             self.notes.append(
                 "a job keeps as its model only what is in the folder SM_MODEL_DIR, which is "
-                f"{Layout().model}. See that the script saves it there."
+                f"{model}. {advice}"
             )
 
     def _trainers_own(self, options: list[Option]) -> list[Option]:
@@ -133,6 +142,11 @@ class Draft:
             self.notes.append(f"the script needs {name}. Give it under hyperparameters.")
         elif option.takes_its_default and _can_be_copied(name, default):
             self._hyperparameters.append(_line(name, default))
+            if _DATA_FOLDER.fullmatch(name) and (self._folder / str(default)).is_file():
+                self.notes.append(
+                    f"{default} travels with the code, unless git ignores it. If it is large or "
+                    "ignored, give it under channels."
+                )
         else:
             shown = default if _can_be_copied(name, default) else None
             self._hyperparameters.append(f"# {_line(name, shown)}".removesuffix(" null"))

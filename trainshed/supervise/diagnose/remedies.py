@@ -30,8 +30,8 @@ _BY_PATTERN = {
     r"(?i)out of shared memory|insufficient shared memory|unable to (allocate shared memory"
     r"|write to file </torch_)|creating shared memory segment": _SHARED_MEMORY,
     r"environment variable RANK expected|KeyError: '(LOCAL_RANK|RANK|WORLD_SIZE)'": (
-        "Only a job with a distribution has ranks. Set torch_distributed in the SDK, or "
-        "`distribution: torch` in the job file."
+        "Only a job with a distribution gets that variable. Set `distribution: torch` in the job "
+        "file, or torch_distributed in the SageMaker SDK."
     ),
     r"(?s)Error parsing override|LexerNoViableAlt|--hydra-help.*unrecognized arg"
     r"|unrecognized arg.*(--hydra-help|\[overrides)": (
