@@ -92,3 +92,17 @@ def test_a_job_is_ended_the_sooner_the_surer_its_hang_is(name):
 def test_the_flight_recorders_name_the_cause(calls, alive, text):
     hosts = {rank: f"algo-{rank // 2 + 1}" for rank in range(alive)}
     assert find_blockage(calls, hosts).text.startswith(text)
+
+
+@pytest.mark.parametrize("order", [list(HOSTS), list(reversed(HOSTS))])
+def test_the_reason_is_the_same_whichever_host_answers_first(order):
+    watch, hang = HangWatch(list(HOSTS), Settings(), 0), None
+    while hang is None:
+        now = watch.deadline
+        watch.begin_round()
+        for host in order:
+            ranks = HOSTS[host]
+            rows = [list(call(rank, tensors=f"Float[{ranks[0]}]")) for rank in ranks]
+            answer = Sampled(False, {host: ranks}, [], {WAITING: ranks}, rows)
+            hang = watch.sampled(host, answer, now)
+    assert "9: ranks 0-1 called all_reduce on Float[0]; ranks 2-3 called" in hang.places

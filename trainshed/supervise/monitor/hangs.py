@@ -109,6 +109,8 @@ class HangWatch:
         self._last_signs |= {sign: now for sign in Sign if sign in answer.signs}
         if self._awaited:
             return None
+        # The reason's wording must not depend on which host answered first.
+        self._answers = {name: self._answers[name] for name in self._hosts}
         self._next_round = max(self._next_round, now + self._interval)
         self._still_samples += 1
         if blockage := self._blockage():
