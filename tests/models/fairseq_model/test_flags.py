@@ -1,5 +1,6 @@
 import contextlib
 
+import fairseq.models
 import pytest
 import torch
 from fairseq.models import ARCH_MODEL_REGISTRY
@@ -120,7 +121,16 @@ def test_the_policy_names_only_real_flags(parse):
     assert named - vars(parse(MODERN)).keys() == set()
 
 
-def test_a_users_own_architecture_brings_its_flags(make_run, tmp_path):
+@pytest.fixture
+def forgets_mine():
+    """fairseq's registries are global, and other tests compare them with known_flags.json."""
+    yield
+    for name, registry in vars(fairseq.models).items():
+        if name.endswith("_REGISTRY"):
+            registry.pop("mine", None)
+
+
+def test_a_users_own_architecture_brings_its_flags(make_run, tmp_path, forgets_mine):
     plugin = tmp_path / "data" / "my_plugin"
     plugin.mkdir(parents=True)
     (plugin / "__init__.py").write_text(
