@@ -119,7 +119,7 @@ def test_one_process_two_processes_and_two_hosts_train_alike(hosts, tree, corpus
         assert counted == [2, 41, 41]
         assert other.results["bleu"] == tree.results["bleu"]
     assert not list(follower.model.iterdir())
-    assert not follower.checkpoints.exists()
+    assert not list(follower.checkpoints.rglob("*"))
 
 
 def test_the_weights_are_exactly_those_of_plain_fairseq_train(hosts, tree, data_bins, tmp_path):

@@ -13,6 +13,8 @@ from pycocotools.cocoeval import COCOeval
 data = Path(sys.argv[1])
 truth = COCO(data / "annotations" / "instances_val.json")
 truth.dataset.setdefault("info", {})
+for annotation in truth.anns.values():
+    annotation.update(iscrowd=0, area=annotation["bbox"][2] * annotation["bbox"][3])
 server = subprocess.Popen(
     ["env", "SAGEMAKER_MODEL_SERVER_WORKERS=1", "serve"], stdout=subprocess.PIPE, text=True
 )
