@@ -70,6 +70,7 @@ def test_ctrl_c_is_a_stop_and_the_next_run_finds_the_checkpoint(run, tmp_path, e
     command.process.send_signal(signal.SIGINT)
     assert command.wait() == 143
     assert f"To resume: trainshed resume '{folder}'\n" in command.log
+    assert f"--output '{folder}'\n" in command.log
     assert run(script, *options).wait() == 0
     assert "waiting" in next((folder / "earlier/1/logs").iterdir()).read_text()
 

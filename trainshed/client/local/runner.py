@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import hashlib
 import json
+import shlex
 import time
 from pathlib import Path
 from typing import Any
@@ -150,6 +151,7 @@ class _Runner:
                 say(f"In a job file, {SETTING_PREFIX}{setting} is settings.{setting}.")
         elif exit_code == STOPPED:
             say(f"Stopped. {folder.how_to_resume}")
+            say(f"Or run its job file again, with --output {shlex.quote(str(folder.path))}")
         else:
             say(f"Ended with exit code {exit_code} and no reason. The logs are in {folder.logs}")
         for label, path in (("Model", folder.model_archive), ("Output", folder.output)):
