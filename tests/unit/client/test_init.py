@@ -158,6 +158,12 @@ def test_a_note_names_the_options_for_the_data_and_the_model(drafted, write, cap
     assert "set `out: /opt/ml/model`" in notes
 
 
+@pytest.mark.parametrize(("options", "is_told"), [("", True), ("num_nodes=2", False)])
+def test_a_lightning_script_is_told_to_count_its_hosts(drafted, capsys, options, is_told):
+    drafted(f"import lightning as L\nL.Trainer({options}).fit()")
+    assert ("give the Trainer num_nodes=" in capsys.readouterr().err) == is_told
+
+
 def test_folders_that_the_script_reads_become_channels(drafted, tmp_path, capsys):
     script = """
         parser.add_argument("--data", default="./corpus")

@@ -26,6 +26,7 @@ _DISTRIBUTIONS = (
     ("torch", r"(?s)^\s*(import|from) (transformers|trl|(pytorch_)?lightning)\b.*Trainer\("),
 )
 """The first that the code matches."""
+_LIGHTNING_TRAINER = r"(?s)^\s*(import|from) (pytorch_)?lightning\b.*Trainer\("
 _OUTPUT_FOLDER = re.compile(r"(out(put)?|save|export)[-_](dir|folder)")
 _OUTPUT_FILE = re.compile(r"(out(put)?|save)([-_](path|file))?")
 _MODEL_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors", ".keras", ".h5", ".pkl")
@@ -166,9 +167,14 @@ def draft_job(folder: Path, script: str) -> Draft:
     except JobError as error:
         raise JobError(str(error).removeprefix("sagemaker_program: ")) from None
     options = options_in(parse(folder / entry.name)) if entry.kind == "file" else []
-    draft = Draft(folder, script, "\n".join(reachable_sources(entry)))
+    code = "\n".join(reachable_sources(entry))
+    draft = Draft(folder, script, code)
     draft.add_channels()
     draft.add_options(options)
+    if re.search(_LIGHTNING_TRAINER, code, re.M) and "num_nodes" not in code:
+        draft.notes.append(
+            'for several hosts, give the Trainer num_nodes=int(os.environ["SM_HOST_COUNT"]).'
+        )
     if (folder / "requirements.txt").is_file():
         draft.notes.append("each start installs requirements.txt. `trainshed build` does it once.")
     return draft
