@@ -7,6 +7,8 @@ import sys
 import threading
 from concurrent.futures import Future
 
+import uvloop
+
 from .. import __version__
 from ..contract.errors import JobError
 from ..contract.layout import Layout
@@ -34,7 +36,7 @@ def main() -> int:
         if sys.argv[1:] not in ([], ["serve"]):
             raise JobError(f"serve takes no arguments, but got {sys.argv[1:]}. Use variables.")
         with masking_output():
-            asyncio.run(_serve(read_settings(os.environ)))
+            uvloop.run(_serve(read_settings(os.environ)))
     except JobError as error:
         say(f"The model cannot be served: {describe(error)}")
         return FAILED

@@ -22,6 +22,8 @@ class Request(NamedTuple):
     body: bytes
 
     def header(self, name: str) -> str:
+        if name in self.headers:
+            return self.headers[name]
         found = (value for key, value in self.headers.items() if key.lower() == name.lower())
         return next(found, "")
 
@@ -34,11 +36,25 @@ class Response(NamedTuple):
 
 class Frame(NamedTuple):
     head: dict[str, Any]
-    body: bytes = b""
+    body: bytes | bytearray = b""
 
     def pack(self) -> bytes:
         head = json.dumps(self.head).encode()
         return b"".join([LENGTHS.pack(len(head), len(self.body)), head, self.body])
+
+
+def take_frame(received: bytearray) -> Frame | None:
+    """Removes the first frame, if all of it has arrived."""
+    if len(received) < LENGTHS.size:
+        return None
+    head_size, body_size = LENGTHS.unpack_from(received)
+    middle = LENGTHS.size + head_size
+    end = middle + body_size
+    if len(received) < end:
+        return None
+    frame = Frame(json.loads(received[LENGTHS.size : middle].decode()), received[middle:end])
+    del received[:end]
+    return frame
 
 
 class Refusal(Exception):

@@ -11,7 +11,8 @@ from aiohttp.http import HttpProcessingError
 from ..contract.errors import JobError
 from .log import say
 from .messages import JSON, Frame, Refusal, error_body
-from .pool import Call, Pool
+from .pool import Pool
+from .process import Call
 from .settings import MB, Settings
 
 _MOST_HELD = 1024 * MB

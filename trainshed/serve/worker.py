@@ -65,7 +65,7 @@ def main() -> None:
         frames = [connection.receive()]
         while frames[-1].head["more"]:
             frames.append(connection.receive())
-        requests = [Request(frame.head["headers"], frame.body) for frame in frames]
+        requests = [Request(frame.head["headers"], bytes(frame.body)) for frame in frames]
         for place, outcome in answer(requests):
             try:
                 if isinstance(outcome, Exception):
