@@ -5,8 +5,9 @@
 
 The folder has train.jsonl and test.jsonl. Both sides get the same examples, mask and precision.
 `speed` gives real tokens a second after the first step, and the host's peak memory, with packing
-on and no activation checkpointing, for each way to lay 1,024 tokens out. `loss` gives the
-validation loss, and how many answers end by themselves.
+on and no activation checkpointing, for each way to lay 1,024 tokens out. TRL also runs with what
+we do only on CPUs: our allocator settings and oneDNN's linear layers. `loss` gives the validation
+loss, and how many answers end by themselves.
 """
 
 import argparse
@@ -20,6 +21,7 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 
 from trainshed.contract.layout import Layout
+from trainshed.dispatch.defaults import KEEP_FREED_MEMORY
 
 COMMON = {
     "num_train_epochs": 1,
@@ -54,10 +56,11 @@ def peak_gib(command, **environment):
     return usage.ru_maxrss / 2**20
 
 
-def run_trl(model, data, options):
+def run_trl(model, data, options, is_tuned=False):
     result = data.parent / "trl.json"
     script = Path(__file__).with_name("with_trl.py")
-    peak = peak_gib([sys.executable, script, model, data, json.dumps(COMMON | options), result])
+    command = [sys.executable, script, model, data, json.dumps(COMMON | options), result]
+    peak = peak_gib([*command, "onednn"], **KEEP_FREED_MEMORY) if is_tuned else peak_gib(command)
     return json.loads(result.read_text()) | {"peak_gib": peak}
 
 
@@ -91,13 +94,16 @@ def compare_speed(model, data, lengths):
         options = SPEED | {"max_length": length, "per_device_train_batch_size": 1024 // length}
         runs = {
             "TRL": run_trl(model, data, options),
+            "TRL, tuned for CPUs": run_trl(model, data, options, is_tuned=True),
             "llm": run_ours(model, data, options | only_training),
         }
         for name, run in runs.items():
             speed, peak = run["tokens_per_second"], run["peak_gib"]
             print(f"{name}, rows of {length}: {speed:.1f} tokens/s, {peak:.2f} GiB", flush=True)
             best[name] = max(speed, best.get(name, 0))
-    print(f"Each at its best: {best['llm'] / best['TRL']:.2f} times TRL's speed.")
+    ours = best.pop("llm")
+    for name, theirs in best.items():
+        print(f"Each at its best, llm has {ours / theirs:.2f} times the speed of {name}.")
 
 
 def compare_loss(model, data):
@@ -115,7 +121,7 @@ def main():
     parser.add_argument("what", choices=("speed", "loss"))
     parser.add_argument("gsm8k", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--examples", type=int, help="by default 28 for speed, and 96 for loss")
+    parser.add_argument("--examples", type=int, help="by default 56 for speed, and 96 for loss")
     parser.add_argument("--lengths", type=int, nargs="+", default=(512, 1024))
     arguments = parser.parse_args()
     model = arguments.model
@@ -124,7 +130,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         data = Path(folder, "data")
         data.mkdir()
-        count = arguments.examples or (28 if arguments.what == "speed" else 96)
+        count = arguments.examples or (56 if arguments.what == "speed" else 96)
         write_examples(arguments.gsm8k / "train.jsonl", data / "train.jsonl", count)
         if arguments.what == "speed":
             compare_speed(model, data, arguments.lengths)

@@ -1,6 +1,6 @@
 """The yardstick, which against_trl.py starts: one run of TRL's SFTTrainer.
 
-with_trl.py MODEL DATA_FOLDER OPTIONS_AS_JSON RESULT.json
+with_trl.py MODEL DATA_FOLDER OPTIONS_AS_JSON RESULT.json [onednn]
 """
 
 import json
@@ -13,6 +13,8 @@ import datasets
 import torch
 import transformers
 import trl
+
+from trainshed.onednn import speed_up_linear_layers
 
 
 class Clock(transformers.TrainerCallback):
@@ -27,7 +29,7 @@ def read(path):
     return datasets.Dataset.from_list([json.loads(line) for line in path.open()])
 
 
-def main(model, data, options, result):
+def main(model, data, options, result, onednn=""):
     clock, validation = Clock(), Path(data, "validation.jsonl")
     with tempfile.TemporaryDirectory() as folder:
         config = trl.SFTConfig(
@@ -45,6 +47,8 @@ def main(model, data, options, result):
             eval_dataset=read(validation) if validation.exists() else None,
             callbacks=[clock],
         )
+        if onednn:
+            speed_up_linear_layers(trainer.model)
         trainer.train()
         figures = trainer.evaluate() if validation.exists() else {}
     figures["losses"] = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]

@@ -10,6 +10,8 @@ import torch
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, init_device_mesh
 
+from trainshed.onednn import speed_up_linear_layers
+
 from ..run import Run
 from ..torch_ranks import Ranks
 from .hardware import Hardware
@@ -36,6 +38,8 @@ class Replica:
         hardware.fit_to(model.config)
         if args.gradient_checkpointing:
             model.gradient_checkpointing_enable({"use_reentrant": False})
+        if not (hardware.has_gpu or args.torch_compile):
+            speed_up_linear_layers(model)
         self._place()
 
     def _place(self) -> None:

@@ -6,7 +6,8 @@ from support.language_models import small_tokenizer, write_model, write_rows
 
 @pytest.fixture(scope="session")
 def base(tmp_path_factory):
-    return write_model(tmp_path_factory.mktemp("base"), small_tokenizer())
+    """Its feed-forward layers are large enough for oneDNN, on the processors that use that."""
+    return write_model(tmp_path_factory.mktemp("base"), small_tokenizer(), intermediate_size=4096)
 
 
 @pytest.fixture(scope="session")

@@ -10,6 +10,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
+from support.containers import IMAGE
 from support.language_models import small_tokenizer, write_model
 from support.logged import scores_without_definition
 from support.processes import BIN, Logged
@@ -177,9 +178,11 @@ def test_qlora_starts_dpo_at_ln_2_and_exports_the_model_that_it_evaluated(hosts,
     )
 
 
+@pytest.mark.container
 def test_the_example_learns_to_answer_and_to_stop(tmp_path):
     job = PROJECT / "examples" / "llm" / "job.yaml"
-    command = [BIN / "trainshed", "run", job, "--engine", "processes", "--output", tmp_path / "run"]
+    command = [BIN / "trainshed", "run", job, "--engine=docker", f"--set=image={IMAGE}"]
+    command += ["--output", tmp_path / "run"]
     assert Logged(command, tmp_path / "log").wait() == 0
     entries = json.loads((tmp_path / "run" / "output" / "generations.json").read_text())
     assert len(entries) == 3

@@ -8,6 +8,7 @@ import torch
 import transformers
 
 from ...contract.errors import JobError
+from ...onednn import speed_up_linear_layers
 from ..predictor import ADAPTER_CONFIG, Setup, is_lone_adapter
 
 _NO_LIMIT = 10**6
@@ -31,7 +32,7 @@ def load_model(setup: Setup, model_class: Any) -> Any:
         output_loading_info=True,
     )
     if base:
-        return _with_adapter(model, setup).to(setup.device).eval()
+        return _placed(_with_adapter(model, setup), setup)
     # No task that is served uses a bare encoder's pooler, and many folders lack it.
     missing = sorted(name for name in report["missing_keys"] if not name.startswith("pooler."))
     if missing:
@@ -39,7 +40,7 @@ def load_model(setup: Setup, model_class: Any) -> Any:
             f"{setup.folder} has no weights for {', '.join(missing[:4])}, so a "
             f"{type(model).__name__} would answer at random. Train it, or set HF_TASK to its task."
         )
-    return model.to(setup.device).eval()
+    return _placed(model, setup)
 
 
 def load_tokenizer(setup: Setup) -> Any:
@@ -68,6 +69,12 @@ def can_pad(model: Any, tokenizer: Any) -> bool:
     padding = tokenizer.pad_token_id
     agrees = padding is not None and padding == getattr(model.config, "pad_token_id", None)
     return agrees and "attention_mask" in tokenizer.model_input_names
+
+
+def _placed(model: Any, setup: Setup) -> Any:
+    if setup.gpu is None:
+        speed_up_linear_layers(model)
+    return model.to(setup.device).eval()
 
 
 def _base_of_adapter(setup: Setup) -> str | None:
