@@ -90,7 +90,7 @@ def corpus(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def moto():
     server = Moto()
     yield server

@@ -8,6 +8,7 @@ distilbert-base-uncased-finetuned-sst-2-english. The clients share the machine w
 
 import argparse
 import asyncio
+import contextlib
 import itertools
 import json
 import os
@@ -23,6 +24,7 @@ from servers import MMS, OURS, TORCHSERVE, first_answer, model_root, running
 HEADERS = {"Content-Type": "application/json", "Accept": "application/json"}
 SERVERS = (OURS, TORCHSERVE, MMS)
 CLIENTS = 16
+TURN = 100
 REQUEST = (
     b"POST /invocations HTTP/1.1\r\nHost: 127.0.0.1\r\nContent-Type: application/json\r\n"
     b"Accept: application/json\r\nContent-Length: 3\r\n\r\n[1]"
@@ -46,20 +48,32 @@ def transform_fn(model, body, content_type, accept):
 """
 
 
-def trivial(name, toolkits, requests):
-    """The median latency in ms, of the half after the warm-up, and the memory."""
-    with model_root(TRIVIAL) as root, running(name, root, toolkits) as server:
-        assert first_answer(server, b"[1]") == (200, b"[1]")
-        times = []
-        # A bare socket, since http.client would add its own tenth of a millisecond.
-        with socket.create_connection(("127.0.0.1", server.port), 60) as link:
-            for _ in range(requests):
-                began, answer = time.perf_counter(), b""
-                link.sendall(REQUEST)
-                while not answer.endswith(b"\r\n\r\n[1]"):
-                    answer += link.recv(4096) or sys.exit(f"{name} closed the connection.")
-                times.append(time.perf_counter() - began)
-        return 1000 * statistics.median(times[requests // 2 :]), *server.memory()
+def trivial(toolkits, requests):
+    """Each server's median latency in ms, of the half after the warm-up, and its memory."""
+    with contextlib.ExitStack() as stack:
+        servers, links, times = {}, {}, {name: [] for name in SERVERS}
+        for name in SERVERS:
+            root = stack.enter_context(model_root(TRIVIAL))
+            servers[name] = stack.enter_context(running(name, root, toolkits))
+            assert first_answer(servers[name], b"[1]") == (200, b"[1]")
+            # A bare socket, since http.client would add its own tenth of a millisecond.
+            address = "127.0.0.1", servers[name].port
+            links[name] = stack.enter_context(socket.create_connection(address, 60))
+        for _ in range(requests // TURN):  # In turns, since the machine's speed drifts.
+            for name, link in links.items():
+                times[name] += [round_trip(link) for _ in range(TURN)]
+        return {
+            name: (1000 * statistics.median(times[name][requests // 2 :]), *server.memory())
+            for name, server in servers.items()
+        }
+
+
+def round_trip(link):
+    began, answer = time.perf_counter(), b""
+    link.sendall(REQUEST)
+    while not answer.endswith(b"\r\n\r\n[1]"):
+        answer += link.recv(4096) or sys.exit("A server closed the connection.")
+    return time.perf_counter() - began
 
 
 async def load(server, sentences, seconds):
@@ -99,7 +113,7 @@ def main():
     parser.add_argument("--seconds", type=float, default=12)
     arguments = parser.parse_args()
 
-    results = {name: trivial(name, arguments.toolkits, arguments.requests) for name in SERVERS}
+    results = trivial(arguments.toolkits, arguments.requests)
     for name, figures in results.items():
         shares = [ours / theirs for ours, theirs in zip(results[OURS], figures, strict=True)]
         print(

@@ -28,18 +28,15 @@ def test_the_tutorial(moto, tmp_path):
         if "trainshed init" in step.commands:
             script += f"echo 'image: {IMAGE}' >>job.yaml\n"
     variables = {"PATH": f"{BIN}:{os.environ['PATH']}", "AWS_ENDPOINT_URL": moto.url}
-    try:
-        shell = subprocess.run(
-            ["bash", "-c", script],
-            cwd=tmp_path,
-            env=os.environ | variables,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            timeout=3 * PATIENCE,
-        )
-    finally:
-        ecr.delete_repository(repositoryName=repository, force=True)
+    shell = subprocess.run(
+        ["bash", "-c", script],
+        cwd=tmp_path,
+        env=os.environ | variables,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        timeout=3 * PATIENCE,
+    )
 
     for step, output in zip(steps(), shell.stdout.split(END)[:-1], strict=True):
         lines = iter(output.splitlines())

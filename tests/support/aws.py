@@ -4,6 +4,7 @@ import json
 import logging
 import secrets
 import threading
+import urllib.request
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 OFFLINE = {
@@ -41,6 +42,8 @@ class Moto:
         return {key: self.s3.get_object(Bucket=bucket, Key=key)["Body"].read() for key in keys}
 
     def stop(self):
+        """moto keeps its state in the process, where the next server would find it."""
+        urllib.request.urlopen(f"{self.url}/moto-api/reset", b"").close()
         self._server.stop()
 
 
