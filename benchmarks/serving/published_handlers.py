@@ -4,7 +4,8 @@
 
 servers.py says what TOOLKITS is. The Hugging Face toolkit needs transformers 4, so its side runs
 with TRANSFORMERS_4, a folder from `pip install --target`. EXAMPLES is a clone of
-aws/amazon-sagemaker-examples. DISTILBERT is a folder of a text classifier, and T5 one of t5-small.
+aws/amazon-sagemaker-examples, on its branch `main`. DISTILBERT is a folder of a text classifier,
+and T5 one of t5-small.
 """
 
 import io

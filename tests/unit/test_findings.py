@@ -181,6 +181,7 @@ def test_a_short_job_is_judged_at_its_end_unless_it_is_too_short():
         (lambda t: 40 + t / 200, 700, True, None),
         (lambda t: 50 + t / 200, 700, True, "in about 35 min"),
         (lambda t: 10 + t / 10, 100, False, None),  # A data set is being loaded.
+        (lambda t: 10 + t / 10, 70, True, None),  # The first steps are slow ones.
         (lambda t: 10 + t / 2, 70, False, "in about 38 s"),
         (lambda t: 10 + min(t, 80) / 3, 100, True, None),
         (lambda t: 10 + 40 * (t > 70), 100, True, None),

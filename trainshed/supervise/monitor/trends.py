@@ -26,6 +26,8 @@ class _Outlook(NamedTuple):
 _BEFORE_TRAINING = [_Outlook(60, 120, 0)]
 _IN_TRAINING = [_Outlook(60, 900, 0), _Outlook(600, 3600, 0.5), _Outlook(6000, 6 * 3600, 0.5)]
 LONGEST_WATCH = _IN_TRAINING[-1].watched
+_FIRST_STEPS = 40.0
+"""Seconds in which training makes its activations, gradients and optimizer state, once."""
 
 
 def find_memory_running_out(host: str, levels: Sequence[Level], trained: float) -> Finding | None:
@@ -75,7 +77,8 @@ def find_slow_saves(
 def _running_out(levels: Sequence[Level], trained: float) -> str | None:
     last = levels[-1]
     fullness = last.used / ((last.used + last.free) or 1)
-    outlooks = _BEFORE_TRAINING + [each for each in _IN_TRAINING if each.watched <= trained]
+    settled = trained - _FIRST_STEPS
+    outlooks = _BEFORE_TRAINING + [each for each in _IN_TRAINING if each.watched <= settled]
     for outlook in outlooks:
         rate = _steady_growth(levels, outlook.watched)
         if rate and fullness >= outlook.least_full and last.free / rate <= outlook.horizon:
