@@ -2,12 +2,13 @@
 
     python benchmarks/llm/against_trl.py speed GSM8K_FOLDER
     python benchmarks/llm/against_trl.py loss GSM8K_FOLDER
+    python benchmarks/llm/against_trl.py answers GSM8K_FOLDER
 
 The folder has train.jsonl and test.jsonl. Both sides get the same examples, mask and precision.
 `speed` gives real tokens a second after the first step, and the host's peak memory, with packing
 on and no activation checkpointing, for each way to lay 1,024 tokens out. TRL also runs with what
 we do only on CPUs: our allocator settings and oneDNN's linear layers. `loss` gives the validation
-loss, and how many answers end by themselves.
+loss. `answers` tunes only ours, for longer, and counts the greedy answers that end by themselves.
 """
 
 import argparse
@@ -35,6 +36,7 @@ LOSS = {
     "per_device_eval_batch_size": 32,  # One batch, since TRL averages the batches' means.
     "logging_steps": 1,
 }
+EXAMPLES = {"speed": 36, "loss": 96, "answers": 600}
 SPEED = {"packing": True, "logging_first_step": True, "logging_steps": 10**6}
 
 
@@ -108,20 +110,28 @@ def compare_speed(model, data, lengths):
 
 def compare_loss(model, data):
     theirs = run_trl(model, data, LOSS)
-    ours = run_ours(model, data, LOSS | {"sample_generations": 8})
+    ours = run_ours(model, data, LOSS | {"sample_generations": 0})
     pairs = zip(ours["losses"], theirs["losses"], strict=True)
     print(f"The steps' losses differ by at most {max(abs(a - b) for a, b in pairs):.1e}.")
     print(f"Validation loss: {ours['eval_loss']:.5f}, and TRL's {theirs['eval_loss']:.5f}.")
-    ended = sum(entry["after"]["has_ended"] for entry in ours["answers"])
-    print(f"{ended} of {len(ours['answers'])} answers end by themselves.")
+
+
+def count_endings(model, data):
+    ours = run_ours(model, data, LOSS | {"sample_generations": 16})
+    for entry in ours["answers"]:
+        print(json.dumps(entry["after"]), file=sys.stderr)
+    for when in ("before", "after"):
+        ended = sum(entry[when]["has_ended"] for entry in ours["answers"])
+        print(f"{when.title()}, {ended} of {len(ours['answers'])} answers end by themselves.")
+    print(f"Validation loss: {ours['eval_loss']:.5f}.")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=("speed", "loss"))
+    parser.add_argument("what", choices=EXAMPLES)
     parser.add_argument("gsm8k", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--examples", type=int, help="by default 56 for speed, and 96 for loss")
+    parser.add_argument("--examples", type=int, help=f"to train on; by default {EXAMPLES}")
     parser.add_argument("--lengths", type=int, nargs="+", default=(512, 1024))
     arguments = parser.parse_args()
     model = arguments.model
@@ -130,13 +140,16 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         data = Path(folder, "data")
         data.mkdir()
-        count = arguments.examples or (56 if arguments.what == "speed" else 96)
+        count = arguments.examples or EXAMPLES[arguments.what]
         write_examples(arguments.gsm8k / "train.jsonl", data / "train.jsonl", count)
         if arguments.what == "speed":
             compare_speed(model, data, arguments.lengths)
-        else:
-            write_examples(arguments.gsm8k / "test.jsonl", data / "validation.jsonl", 32)
+            return
+        write_examples(arguments.gsm8k / "test.jsonl", data / "validation.jsonl", 32)
+        if arguments.what == "loss":
             compare_loss(model, data)
+        else:
+            count_endings(model, data)
 
 
 if __name__ == "__main__":
