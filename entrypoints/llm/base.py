@@ -14,6 +14,7 @@ from ..shared.hugging_face.pretrained import Pretrained, loading
 from ..shared.hugging_face.sources import find
 from ..shared.run import Run
 from ..shared.text import read_whole
+from .adapter import is_quantised
 from .encoding import Encoder
 from .mappable import mappable_weights
 from .options import LlmOptions
@@ -76,6 +77,9 @@ class BaseModel(Pretrained):
                 f"{self.folder} lacks {len(missing)} of the weights of a {type(model).__name__}, "
                 f"such as {missing[0]}."
             )
+        for layer in filter(is_quantised, model.modules()):
+            # On a CPU with bf16, the first evaluation would repack its weights for inference only.
+            layer.support_avx512bf16_for_cpu = False
         if folder != self.folder:
             model._weight_conversions = None  # The export then undoes the usual ones.
         if model.config.get_text_config() is not model.config:  # Text reaches no other part.
