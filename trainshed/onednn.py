@@ -4,6 +4,7 @@ torch multiplies fp32 matrices with MKL, which is at its best only on Intel's pr
 with AVX-512, oneDNN takes half the time, in the same precision.
 """
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,17 @@ import torch
 _CPU_INFO = Path("/proc/cpuinfo")
 _LEAST_ROWS, _LEAST_WEIGHTS = 16, 2**17
 """Below either, oneDNN spends more on laying the weights out than it gains."""
+_CACHE_SIZES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "16", "LRU_CACHE_CAPACITY": "16"}
+"""oneDNN and torch each keep kernels for 1,024 shapes. Nearly every batch has a new shape, and
+the kernels that stay behind split up the heap, until the process has twice the memory it needs."""
 
 
 def speed_up_linear_layers(model: Any) -> None:
-    """In place. The layers keep their weights, under the same names."""
+    """In place, and before the model first runs. The layers keep their weights and names."""
     if not _is_amd_with_avx512():
         return
+    for name, size in _CACHE_SIZES.items():
+        os.environ.setdefault(name, size)
     for layer in model.modules():
         if type(layer) is torch.nn.Linear and layer.weight.numel() >= _LEAST_WEIGHTS:
             layer.__class__ = Linear

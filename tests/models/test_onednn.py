@@ -1,6 +1,10 @@
 """Linear layers through oneDNN give what torch's own give."""
 
 import copy
+import os
+import re
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -68,3 +72,19 @@ def test_other_processors_are_left_to_torch(pretend, cpu):
     layer = torch.nn.Linear(512, 512)
     onednn.speed_up_linear_layers(layer)
     assert not calls_onednn(lambda: layer(torch.ones(32, 512)))
+
+
+def test_the_kernels_of_old_shapes_are_not_kept():
+    script = """if True:
+        import torch
+        from trainshed import onednn
+        onednn._is_amd_with_avx512 = lambda: True
+        layer = torch.nn.Linear(512, 512)
+        onednn.speed_up_linear_layers(layer)
+        for rows in (*range(20, 60), 20):
+            layer(torch.ones(rows, 512))
+    """
+    variables = os.environ | {"ONEDNN_VERBOSE": "profile_create"}
+    log = subprocess.check_output([sys.executable, "-c", script], env=variables, text=True)
+    made = re.findall(r"create:(\w+),cpu,(?:matmul|inner_product),", log)
+    assert made == ["cache_miss"] * 41
