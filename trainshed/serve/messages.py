@@ -22,8 +22,6 @@ class Request(NamedTuple):
     body: bytes
 
     def header(self, name: str) -> str:
-        if name in self.headers:
-            return self.headers[name]
         found = (value for key, value in self.headers.items() if key.lower() == name.lower())
         return next(found, "")
 

@@ -47,8 +47,8 @@ class Pool:
         call.is_withdrawn = True
         if call.expiry:
             call.expiry.cancel()
-            if call in self._waiting:
-                self._waiting.remove(call)
+        if call in self._waiting:
+            self._waiting.remove(call)
 
     async def run(self, plan: Plan) -> None:
         """Until it is cancelled, or the model cannot be loaded."""

@@ -6,7 +6,6 @@ import os
 import signal
 import socket
 import subprocess
-from collections import deque
 from collections.abc import AsyncIterator, Callable
 
 from .messages import JSON, Frame, error_body, take_frame
@@ -27,25 +26,19 @@ class Call:
         """Only once, and only before any of its answer has come."""
         self.expiry: asyncio.TimerHandle | None = None
         self.unread = 0
-        self._frames: deque[Frame] = deque()
-        self._arrival: asyncio.Future[None] | None = None
+        self._frames: asyncio.Queue[Frame] = asyncio.Queue()
 
     def deliver(self, frame: Frame) -> None:
         self.may_retry = False
         self.unread += len(frame.body)
-        self._frames.append(frame)
-        if self._arrival and not self._arrival.done():
-            self._arrival.set_result(None)
+        self._frames.put_nowait(frame)
 
     def fail(self, message: str, status: int) -> None:
         head = {"status": status, "headers": {"Content-Type": JSON}}
         self.deliver(Frame(head, error_body(message)))
 
     async def receive(self) -> Frame:
-        if not self._frames:
-            self._arrival = asyncio.get_running_loop().create_future()
-            await self._arrival
-        frame = self._frames.popleft()
+        frame = await self._frames.get()
         self.unread -= len(frame.body)
         return frame
 
