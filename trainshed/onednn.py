@@ -12,7 +12,7 @@ import torch
 
 _CPU_INFO = Path("/proc/cpuinfo")
 _LEAST_ROWS, _LEAST_WEIGHTS = 16, 2**17
-"""Below either, oneDNN spends more on laying the weights out than it gains."""
+"""oneDNN lays the weights out anew for each call, so small products are left to torch."""
 _CACHE_SIZES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "16", "LRU_CACHE_CAPACITY": "16"}
 """oneDNN and torch each keep kernels for 1,024 shapes. Nearly every batch has a new shape, and
 the kernels that stay behind split up the heap, until the process has twice the memory it needs."""
