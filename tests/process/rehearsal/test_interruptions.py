@@ -10,6 +10,7 @@ import pytest
 import trainshed
 from support.containers import ENGINES
 from support.processes import wait_until
+from trainshed.client.report.evidence import gather
 
 PRELUDE = """
     import os, pathlib, signal, sys, time
@@ -50,6 +51,17 @@ def test_every_new_host_gets_all_that_was_stored(run, tmp_path, engine, fault):
     earlier = tmp_path / "run/earlier/1"
     assert (earlier / "model.tar.gz").exists() == (fault == "spot")
     assert not list(earlier.glob("hosts/*/checkpoints"))
+
+
+def test_the_logs_and_curves_span_an_interruption_but_not_an_earlier_run(run, tmp_path):
+    assert run("print('metrics: step=9 loss=9')", "--engine=processes").wait() == 0
+    script = f"""{PRELUDE}
+    (folder / "last").touch()
+    print("metrics: step=2 loss=0.25" if found else "metrics: step=1 loss=0.5")
+    time.sleep(0 if found else 600)
+    """
+    assert run(script, "--engine=processes", "--fault=spot", "--fault-on-line=loss").wait() == 0
+    assert gather(trainshed.LocalRun(tmp_path / "run")).by_step == {"loss": {1: 0.5, 2: 0.25}}
 
 
 def test_hosts_that_vanish_lose_the_uploads_that_were_under_way(run):

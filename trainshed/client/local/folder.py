@@ -118,6 +118,10 @@ class RunFolder:
             for host in rehearsal.hosts:
                 self._make_tree(rehearsal, host, code)
 
+    def note_interruption(self) -> None:
+        """What `prepare` has just set aside was this same job, on its former hosts."""
+        self.note(interrupted_in=str(self._last_earlier_number()))
+
     def facts(self) -> dict[str, Any]:
         """What run.json holds."""
         if not self._marker.is_file():
@@ -186,13 +190,16 @@ class RunFolder:
         if not self._marker.exists():
             return
         self._take_hosts_checkpoints()
-        numbers = [int(path.name) for path in self.earlier.glob("*") if path.name.isdecimal()]
-        aside = self.earlier / str(1 + max(numbers, default=0))
+        aside = self.earlier / str(self._last_earlier_number() + 1)
         aside.mkdir(parents=True)
         shutil.copy2(self._marker, aside)
         for path in self.results:
             if path.exists():
                 path.rename(aside / path.name)
+
+    def _last_earlier_number(self) -> int:
+        names = [path.name for path in self.earlier.glob("*")]
+        return max((int(name) for name in names if name.isdecimal()), default=0)
 
     def _take_hosts_checkpoints(self) -> None:
         """Completes the store where the earlier run has not, and frees the room of mere copies."""

@@ -119,11 +119,16 @@ class LocalRun(JobHandle):
         positions: dict[int, int] = {}
         while True:
             is_followed = follow and self._folder.has_command()
-            yield self.details()
+            details = self.details()
+            yield details
+            # A fault that brings new hosts moves the logs aside, also while they are being read.
+            interrupted_in = details.description.get("interrupted_in")
             for host in self.hosts:
-                # When a fault brings new hosts, the logs that were being read are moved aside.
-                moved = self.path.glob(f"earlier/*/logs/{host}.log")
-                logs = [path for path in moved if path.stat().st_ino in positions]
+                logs = [
+                    path
+                    for path in self._folder.earlier.glob(f"*/logs/{host}.log")
+                    if path.parents[1].name == interrupted_in or path.stat().st_ino in positions
+                ]
                 for path in (*logs, self._folder.log(host)):
                     for line in _new_lines(path, positions, is_growing=is_followed):
                         yield LogLine(host, line)

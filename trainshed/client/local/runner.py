@@ -104,6 +104,7 @@ class _Runner:
             before = read_life(folder.log(rehearsal.hosts[0]))
             had_checkpoints = bool(files_in(folder.checkpoints))
             folder.prepare(rehearsal, self.code, self.about)
+            folder.note_interruption()
             self.run(fault=None)
             after = read_life(folder.log(rehearsal.hosts[0]))
             say(account_of_repeats(before, after, had_checkpoints))
