@@ -15,6 +15,7 @@ from ...contract.layout import Layout
 from ...contract.secrets import find_secrets
 from .scripts import Option, options_in, parse
 
+_LIGHTNING_TRAINER = r"(?s)^\s*(import|from) (pytorch_)?lightning\b.*Trainer\("
 _DISTRIBUTIONS = (
     ("mpi", r"^\s*(import|from) (horovod|mpi4py)"),
     ("dataparallel", r"^\s*(import|from) smdistributed\.dataparallel"),
@@ -23,10 +24,10 @@ _DISTRIBUTIONS = (
     # These start their own processes, or work out their own ranks.
     ("none", r"""\b(mp|multiprocessing)\.spawn\(|environ\[["']RANK["']\] *=[^=]|SM_HOSTS"""),
     ("torch", r"init_process_group\(|init_device_mesh\(|Accelerator\(|Fabric\(|LightningCLI\("),
-    ("torch", r"(?s)^\s*(import|from) (transformers|trl|(pytorch_)?lightning)\b.*Trainer\("),
+    ("torch", r"(?s)^\s*(import|from) (transformers|trl)\b.*Trainer\("),
+    ("torch", _LIGHTNING_TRAINER),
 )
 """The first that the code matches."""
-_LIGHTNING_TRAINER = r"(?s)^\s*(import|from) (pytorch_)?lightning\b.*Trainer\("
 _OUTPUT_FOLDER = re.compile(r"(out(put)?|save|export)[-_](dir|folder)")
 _OUTPUT_FILE = re.compile(r"(out(put)?|save)([-_](path|file))?")
 _MODEL_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors", ".keras", ".h5", ".pkl")
