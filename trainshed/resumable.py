@@ -5,6 +5,7 @@ for epoch, batches in epochs(10, loader, model=model, optimizer=optimizer):
         ...
 """
 
+import sys
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
@@ -19,20 +20,21 @@ def epochs(
     """Each epoch that is left, with its numbered batches that are left.
 
     `objects` are saved and restored. Each has `state_dict` and `load_state_dict`, or is a dict.
+    So are the caller's schedulers, and its counters and other models if the loop changes them.
     Outside a job, and with auto_resume off, this only counts.
     """
     for name, each in objects.items():
         has_state = hasattr(each, "state_dict") and hasattr(each, "load_state_dict")
         if not (has_state or isinstance(each, dict)):
             raise TypeError(
-                f"{name} is a {type(each).__name__}, which has no state_dict and load_state_dict. "
-                "Keep plain values in a dict, and give that."
+                f"{name}, of type {type(each).__name__}, has no state_dict and load_state_dict. "
+                "A number need not be given. Keep any other value in a dict, and give that."
             )
     if is_on():
         from .launchers.resume.loop import Loop, join
 
         if ranks := join():
-            return Loop(ranks, count, loader, objects).epochs()
+            return Loop(ranks, count, loader, objects, sys._getframe(1)).epochs()
     return ((epoch, _numbered(loader)) for epoch in range(count))
 
 

@@ -19,7 +19,7 @@ OTHER_RELEASES = os.environ.get("TEST_RELEASES", "")
         ("trainer", 2, "plain:2 fsdp:2"),
         ("lightning", 1, "plain:2 workers:3 accumulated steps:2 thawing best:3"),
         ("lightning", 2, "plain:2 fsdp:2"),
-        ("loop", 1, "plain accumulated"),
+        ("loop", 1, "plain accumulated careless predicting:2"),
         ("loop", 2, "plain fsdp"),
     ],
 )
@@ -97,6 +97,26 @@ def test_a_restart_resumes_and_one_command_run_twice_is_two_fits(hosts, tree):
     tree.start_with("run.sh", "set -e; rm -f second; python main.py; touch second; python main.py")
     assert hosts.run(tree) == [0]
     assert steps_in(hosts.last[0]) == [1, 2, 3, 4, 5, 6, 1, 2, 3, 3, 4, 5, 6]
+
+
+def test_a_save_keeps_none_of_the_loops_tensors_alive(hosts, tree):
+    script = """
+    import torch, weakref
+    from trainshed.resumable import epochs
+
+    def train():
+        for epoch, batches in epochs(1, range(3)):
+            for _ in batches:
+                output = torch.ones(3)
+        last = weakref.ref(output)
+        del output
+        print("The last output is", last())
+
+    train()
+    """
+    tree.write(script=script).checkpoints.mkdir(exist_ok=True)
+    assert hosts.run(tree) == [0]
+    assert "saved step 3" in hosts.last[0].log and "The last output is None" in hosts.last[0].log
 
 
 def test_a_save_that_fails_is_a_warning(hosts, tree):

@@ -92,6 +92,11 @@ def test_an_exception_is_found_in_the_log_alone(log):
     assert (headline, frame) == ("KeyError: 'label'", "In load (main.py:2)")
 
 
+def test_a_wrong_call_of_epochs_is_placed_in_the_script():
+    log = traceback_of("from trainshed.resumable import epochs\nepochs(1, [], step=0)")
+    assert lines_of(log=log)[1] == "In <module> (main.py:2)"
+
+
 @pytest.mark.parametrize(
     ("status", "log", "headline", "exit_code"),
     [

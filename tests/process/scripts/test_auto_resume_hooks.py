@@ -57,7 +57,7 @@ def test_a_python_without_trainshed_can_import_the_loops_module(hosts, tree, tmp
 def test_outside_a_job_the_loop_only_counts():
     found = [(epoch, *batch) for epoch, batches in epochs(2, "ab", best={}) for batch in batches]
     assert found == [(0, 0, "a"), (0, 1, "b"), (1, 0, "a"), (1, 1, "b")]
-    with pytest.raises(TypeError, match="best is a float, which has no state_dict"):
+    with pytest.raises(TypeError, match="best, of type float, has no state_dict"):
         epochs(2, "ab", best=0.5)
 
 

@@ -1,3 +1,4 @@
+import copy
 import os
 
 import attempts
@@ -39,11 +40,66 @@ def train(accumulated=1, is_sharded=False):
     return {"weights": torch.cat([each.detach().flatten() for each in weights]).numpy(), **sums}
 
 
+lowest_loss = float("inf")
+
+
+class Careless:
+    """Names only its model, and has two phases."""
+
+    def train(self):
+        global lowest_loss
+        torch.manual_seed(0)
+        model, teacher = torch.nn.Linear(3, 1), torch.nn.Linear(3, 1)
+        teacher.state_dict = lambda: 1 / 0  # It never changes, so it must not be saved.
+        average = copy.deepcopy(model)
+        optimizer = torch.optim.AdamW(model.parameters(), 0.1)
+        self.schedule = torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.5)
+        self.updates, step, sign, history = 0, 0, 1, []
+        record = {"history": history}
+        loader = DataLoader(torch.randn(16, 3), 8, shuffle=True)
+        for _phase in range(2):
+            for _epoch, batches in epochs(3, loader, model=model):
+                total, sign = torch.zeros(()), -sign
+                for _, inputs in batches:
+                    step += 1
+                    errors = model(inputs) - sign * teacher(inputs)
+                    loss = errors.square().mean() * min(1, step / 8)
+                    optimizer.zero_grad()
+                    loss.backward()
+                    optimizer.step()
+                    self.updates += 1
+                    total += loss.detach()
+                    average.weight.data.lerp_(model.weight.data, 0.1)
+                    attempts.step_taken()
+                self.schedule.step()
+                last_total = total.item()
+                history.append(last_total)
+                lowest_loss = min(lowest_loss, last_total)
+        return {
+            "weights": torch.cat([model.weight, average.weight]).detach().numpy(),
+            "counts": (step, self.updates),
+            "losses": (history, record["history"] is history, last_total, lowest_loss),
+        }
+
+
+def only_predict():
+    """Beside an optimizer that never steps."""
+    model = torch.nn.Linear(3, 1)
+    optimizer = torch.optim.SGD(model.parameters())  # noqa: F841
+    for _, batches in epochs(1, range(8), model=model):
+        for _ in batches:
+            model(torch.ones(3))
+            attempts.step_taken()
+    return {}
+
+
 if __name__ == "__main__":
     attempts.main(
         {
             "plain": train,
             "accumulated": lambda: train(accumulated=2),
+            "careless": lambda: Careless().train(),
+            "predicting": only_predict,
             "fsdp": lambda: train(is_sharded=True),
         }
     )

@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Iterable
 from pathlib import PurePath
 from typing import Any
 
-_LARGE = 100_000
+LARGE = 100_000
 """Numbers. On a model, more than this before the first step is its data, which does not change."""
 
 
@@ -29,7 +29,7 @@ class Attributes:
         self._owner, self._ignored, self._is_own_module = owner, set(ignored), is_own_module
         self._first = {}
         for name, value, count in self._plain():
-            if count <= _LARGE:
+            if count <= LARGE:
                 self._first[name] = pickle.dumps(value)
             elif holds_data:
                 self._ignored.add(name)
@@ -38,7 +38,7 @@ class Attributes:
         state = {
             name: value
             for name, value, count in self._plain()
-            if count > _LARGE or pickle.dumps(value) != self._first.get(name)
+            if count > LARGE or pickle.dumps(value) != self._first.get(name)
         }
         for name, value in vars(self._owner).items():
             if self._is_own_module(value):
@@ -67,7 +67,9 @@ class Attributes:
 
     def _plain(self) -> list[tuple[str, Any, float]]:
         values = vars(self._owner).items()
-        counted = [(n, value, _count(value)) for n, value in values if n not in self._ignored]
+        counted = [
+            (n, value, count_numbers(value)) for n, value in values if n not in self._ignored
+        ]
         return [each for each in counted if each[2] < math.inf]
 
 
@@ -88,15 +90,17 @@ def load_states(owners: Iterable[Attributes], states: list[tuple[str, dict[str, 
             each.load(waiting.pop(kinds.index(each.kind))[1])
 
 
-def _count(value: Any, depth: int = 0) -> float:
+def count_numbers(value: Any, with_arrays: bool = True, depth: int = 0) -> float:
     """How many numbers it holds, or infinity if it is not plain data."""
     kind = type(value)
     if value is None or kind in (bool, int, float, str, bytes) or isinstance(value, PurePath):
         return 1
     if kind.__module__ == "numpy" and hasattr(value, "dtype") and hasattr(value, "size"):
-        return math.inf if value.dtype.hasobject else int(value.size)
+        is_plain = not value.dtype.hasobject and (with_arrays or value.ndim == 0)
+        return int(value.size) if is_plain else math.inf
     if kind.__module__ == "torch" and kind.__name__ == "Tensor":
-        return int(value.numel())
+        is_number = value.ndim == 0 and not value.requires_grad and value._base is None
+        return int(value.numel()) if with_arrays or is_number else math.inf
     is_counter = kind is collections.defaultdict and value.default_factory in (list, int, float)
     if kind in (dict, collections.OrderedDict, collections.Counter) or is_counter:
         value = [*value, *value.values()]
@@ -106,7 +110,7 @@ def _count(value: Any, depth: int = 0) -> float:
         return math.inf
     total: float = 0
     for item in value:
-        total += _count(item, depth + 1)
+        total += count_numbers(item, with_arrays, depth + 1)
         if total == math.inf:
             break
     return total

@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from .fit import LIMIT, Fit, State, is_watched, leave_alone
 from .identity import digest_of_data
 from .teams import HorovodRanks, Ranks
 from .torch_state import Dice, Position
+from .variables import Variables
 
 METHOD = "the loop"
 
@@ -35,8 +37,17 @@ def join() -> Ranks | None:
 
 class Loop:
     def __init__(
-        self, ranks: Ranks, epochs: int, loader: Iterable[Any], objects: Mapping[str, Any]
+        self,
+        ranks: Ranks,
+        epochs: int,
+        loader: Iterable[Any],
+        objects: Mapping[str, Any],
+        caller: FrameType,
     ) -> None:
+        # An optimizer that was not named may belong to another loop, and never step in this one.
+        self._awaits_steps = any(isinstance(o, torch.optim.Optimizer) for o in objects.values())
+        self._variables = Variables(caller, objects.values())
+        objects = {**objects, **self._variables.helpers}
         self._epochs, self._loader = epochs, loader
         self._models = {n: o for n, o in objects.items() if isinstance(o, torch.nn.Module)}
         self._optimizers = [o for o in objects.values() if isinstance(o, torch.optim.Optimizer)]
@@ -84,11 +95,11 @@ class Loop:
             except StopIteration:
                 return
             self._step += 1
-            self._has_stepped = not self._optimizers
+            self._has_stepped = not self._awaits_steps
             yield self._position.batches - 1, batch
 
     def _note_step(self, *_: object) -> None:
-        self._has_stepped = True
+        self._has_stepped = self._awaits_steps = True
 
     def _describe(self) -> Recipe:
         choices = {
@@ -109,10 +120,12 @@ class Loop:
             torch_state.save_weights(place, self._fit.ranks, model, self._parts(name))
         return {
             "step": self._step,
+            "awaits steps": self._awaits_steps,
             "position": self._position,
             "dice": Dice([self._loader], with_gpu=True),
             "modes": [torch_state.modes_of(each) for each in self._models.values()],
             "rates": [[group["lr"] for group in each.param_groups] for each in self._optimizers],
+            "variables": self._variables.changes(),
             "others": {
                 name: each if isinstance(each, dict) else each.state_dict()
                 for name, each in self._others.items()
@@ -126,13 +139,14 @@ class Loop:
                 place = self._fit.folder / f"model-{name}"
                 torch_state.load_weights(place, model, self._parts(name))
             self._load_own(saved)
-        self._step = saved["step"]
+        self._step, self._awaits_steps = saved["step"], saved["awaits steps"]
         if saved["is_finished"]:
             return int(saved["position"].epoch) + 1
         self._pending = saved
         return int(saved["position"].epoch)
 
     def _load_own(self, saved: State) -> None:
+        self._variables.restore(saved["variables"])
         for name, state in copy.deepcopy(saved["others"]).items():
             if isinstance(self._others[name], dict):
                 self._others[name].update(state)

@@ -10,7 +10,7 @@ _CAUSED = "The above exception was the direct cause of the following exception:"
 _DURING = "During handling of the above exception, another exception occurred:"
 _FRAME = re.compile(r'File "(.+?)", line (\d+),?(?: in (\S+))?')
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
-_LIBRARY = re.compile(r"-packages/|/lib/python3|/trainshed/launchers/|^<")
+_LIBRARY = re.compile(r"-packages/|/lib/python3|/trainshed/(launchers/|resumable\.py)|^<")
 _WITHOUT_TEXT = re.compile(r"[\w.<>]+:? *")
 _MESSAGE_LINES = 4
 
