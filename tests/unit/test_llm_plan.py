@@ -3,11 +3,13 @@
 import json
 import re
 import subprocess
+from importlib.resources import files
 
 import pytest
 
 from support.processes import BIN
 from support.trees import PROJECT
+from trainshed.client.jobfile.memory import _FAMILIES
 from trainshed_models.llm.memory import shape_from_name, shape_of
 
 FULL_SIZE = PROJECT / "examples" / "full-size" / "llm.yaml"
@@ -36,6 +38,17 @@ def test_plan_warns_of_a_job_that_cannot_fit(changes, fits):
     text = plan(*changes)
     assert "for 7 billion weights and 8,192 tokens" in text
     assert re.findall(r"Warning: .* GPUs of (\d+) GiB", text) == ([] if fits else ["22"])
+
+
+def test_the_gpus_of_each_instance_type_are_those_that_ec2_describes():
+    described = json.loads((files("moto") / "ec2/resources/instance_types.json").read_text())
+    for family, (gibibytes, counts) in _FAMILIES.items():
+        sizes = [name for name in described if re.fullmatch(rf"{family}\.\d*xlarge", name)]
+        assert sizes or family == "p5e", family
+        for name in sizes:
+            (gpus,) = described[name]["GpuInfo"]["Gpus"]
+            assert counts.get(name.split(".")[1], 1) == gpus["Count"], name
+            assert 0 <= gpus["MemoryInfo"]["SizeInMiB"] / 1024 - gibibytes <= 1, name
 
 
 def test_plan_reads_the_models_size_and_the_method_from_local_channels(tmp_path):

@@ -8,11 +8,14 @@ from .job_file import JobFile
 from .rehearsal import container_rehearsal
 
 _FOUR_AND_EIGHT = {"12xlarge": 4, "24xlarge": 4, "48xlarge": 8}
+_TWO_FOUR_AND_EIGHT = {"12xlarge": 2, "24xlarge": 4, "48xlarge": 8}
 _FAMILIES = {
     "g4dn": (15, {"12xlarge": 4}),
     "g5": (22, _FOUR_AND_EIGHT),
     "g6": (22, _FOUR_AND_EIGHT),
     "g6e": (44, _FOUR_AND_EIGHT),
+    "g7": (32, _TWO_FOUR_AND_EIGHT),
+    "g7e": (96, _TWO_FOUR_AND_EIGHT),
     "p3": (16, {"8xlarge": 4, "16xlarge": 8}),
     "p3dn": (32, {"24xlarge": 8}),
     "p4d": (40, {"24xlarge": 8}),
@@ -21,6 +24,7 @@ _FAMILIES = {
     "p5e": (140, {"48xlarge": 8}),
     "p5en": (140, {"48xlarge": 8}),
     "p6-b200": (179, {"48xlarge": 8}),
+    "p6-b300": (268, {"48xlarge": 8}),
 }
 """A GPU's GiB, and the sizes that have more than one GPU."""
 
