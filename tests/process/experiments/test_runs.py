@@ -117,6 +117,14 @@ def test_download_replaces_nothing_and_stays_out_of_the_next_source(project, com
     assert not Path("m").exists()
 
 
+def test_a_run_that_leaves_no_model_says_where_to_save_it(project, command):
+    (project / "main.py").write_text("open('model.pt', 'w')")
+    ran = command("run", "job.yaml", "--engine=processes", "--hosts=2")
+    assert "each host runs its own copy of main.py" in ran.stderr
+    assert "Completed. To leave a model, a script must save it in" in ran.stderr
+    assert "has no model. To leave a model" in command("download").stderr
+
+
 def test_compare_shows_the_differences_as_text_and_a_curve_for_each(project, command):
     run()
     with (project / "main.py").open("a") as script:

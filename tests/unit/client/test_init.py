@@ -164,6 +164,12 @@ def test_a_lightning_script_is_told_to_count_its_hosts(drafted, capsys, options,
     assert ("give the Trainer num_nodes=" in capsys.readouterr().err) == is_told
 
 
+@pytest.mark.parametrize(("head", "is_told"), [("", True), ("import trainshed.resumable", False)])
+def test_a_torch_loop_is_told_how_to_resume(drafted, capsys, head, is_told):
+    drafted(f"{head}\nloss.backward()")
+    assert ("needs trainshed.resumable.epochs" in capsys.readouterr().err) == is_told
+
+
 def test_folders_that_the_script_reads_become_channels(drafted, tmp_path, capsys):
     script = """
         parser.add_argument("--data", default="./corpus")

@@ -24,6 +24,7 @@ from ..source.files import os_errors
 from ..terminal import working
 from .folder import RunFolder, short_name
 
+NO_MODEL = "To leave a model, a script must save it in the folder SM_MODEL_DIR, /opt/ml/model."
 _POLL_SECONDS = 0.25
 
 
@@ -146,7 +147,8 @@ class LocalRun(JobHandle):
         places = {"model": own.model_archive, "output": own.output, "checkpoints": own.checkpoints}
         source = places[part]
         if not (source.is_file() or any(source.glob("*"))):
-            raise JobError(f"{self.path} has no {part}.")
+            advice = f" {NO_MODEL}" if part == "model" and self.status().exit_code == 0 else ""
+            raise JobError(f"{self.path} has no {part}.{advice}")
         if folder.resolve().is_relative_to(source):
             raise JobError(f"{source} cannot be copied into itself.")
         with working(f"Copying the {part}"), os_errors(f"The {part} cannot be copied"):

@@ -29,7 +29,7 @@ from .faults import Fault, Phase
 from .folder import RunFolder, files_in, new_folder
 from .following import Following, Syncing
 from .repeats import account_of_repeats, read_life
-from .run import LocalRun
+from .run import NO_MODEL, LocalRun
 
 
 def run_job(
@@ -42,10 +42,12 @@ def run_job(
 ) -> RunFolder:
     """A faulty job is refused before anything is fetched or made."""
     rehearsal = engine.rehearse(file)
-    rehearsal.check()
+    plan = rehearsal.check()
     check_inputs(file, download, output)
     if fault and fault.takes_a_host and file.hosts < 2:
         raise JobError(f"--fault {fault.kind} needs another host to notice. Add --hosts 2.")
+    if file.script and file.hosts > 1 and plan.program.distribution.name == "none":
+        say(f"With distribution: none, each host runs its own copy of {file.script}.")
     listings = {
         name: channel_files(channel.local, left_out=[output.resolve()] if output else [])
         for name, channel in file.channels.items()
@@ -144,8 +146,10 @@ class _Runner:
         reason = self.rehearsal.file.secrets.text(reason)
         folder.note(exit_code=exit_code, reason=reason, interrupted=was_interrupted)
         folder.note(final_metrics=final_metrics(LocalRun(folder.path)))
-        if exit_code == 0:
+        if exit_code == 0 and folder.model_archive.exists():
             say("Completed.")
+        elif exit_code == 0:
+            say(f"Completed. {NO_MODEL}")
         elif reason:
             say(f"Failed with exit code {exit_code}: {reason}")
             for setting in named_settings(reason):

@@ -176,6 +176,10 @@ def draft_job(folder: Path, script: str) -> Draft:
         draft.notes.append(
             'for several hosts, give the Trainer num_nodes=int(os.environ["SM_HOST_COUNT"]).'
         )
+    if ".backward(" in code and not re.search(r"Trainer\(|resum", code):
+        draft.notes.append(
+            "to keep its work when it is stopped, a torch loop needs trainshed.resumable.epochs."
+        )
     if (folder / "requirements.txt").is_file():
         draft.notes.append("each start installs requirements.txt. `trainshed build` does it once.")
     return draft
