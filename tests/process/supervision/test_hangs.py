@@ -112,6 +112,21 @@ def test_a_spinning_mpi_collective_is_a_hang(network):
 
 
 @pytest.mark.container
+def test_so_is_one_whose_line_does_not_name_it(network):
+    sent = QUICK | {"sagemaker_mpi_enabled": "true", "trainshed_processes_per_host": 2}
+    script = """
+        import time
+        from mpi4py import MPI
+        meet = MPI.COMM_WORLD.Barrier
+        time.sleep(600) if MPI.COMM_WORLD.rank else None
+        meet()
+    """
+    (tree,) = network.trees(1, sent, script=script)
+    assert network.run(tree, root=True) == [255]
+    assert "Rank 1 on algo-1 is in <module>" in tree.headline
+
+
+@pytest.mark.container
 def test_py_spy_finds_a_python_that_shuts_the_probe_out(network, tree):
     tree.write(script="import time\ndef wait():\n    time.sleep(600)\nwait()")
     tree.write(QUICK | {"sagemaker_program": "run.sh"})

@@ -90,8 +90,10 @@ _STEP = re.compile(
 )
 # A native call has no frame of its own, so these are searched for in the innermost line's text.
 _COLLECTIVE_CALL = re.compile(
-    r"\.([Bb]arrier|[Aa]llreduce|[Aa]llgatherv?|[Aa]lltoallv?|[Bb]cast|Recv|Sendrecv|Waitall)\("
-    r"|(?i:comm)\w*\.(?i:recv|gather|scatter|reduce)v?\(|\b(work|handle|req|request)\.wait\(\)"
+    r"\b([Bb]arrier|[Aa]llreduce|[Aa]llgatherv?|[Aa]lltoallv?|[Bb]cast|[Ss]endrecv|[Ww]aitall)\("
+    r"|\.(Recv|Send|Ssend|Probe|Gatherv?|Scatterv?|Reduce|Wait|Waitany|Waitsome)\("
+    r"|(?i:comm)\w*\.(recv|s?send|probe|gather|scatter|reduce)\("
+    r"|\b(work|handle|req|request)\.wait\(\)"
 )
 _BLOCKED_CALL = re.compile(r"\.(item|cpu|tolist|block_until_ready)\(\)|torch\.isnan\(")
 _DELEGATING_CALL = re.compile(r"os\.(system|wait\w*)\(")

@@ -127,7 +127,7 @@ class Sampler:
             yield Sign.DISK
         if vitals.is_busy and not _EMPTY_LOOP.search(self._source(sight, reach=1)):
             may_spin = is_in_collective(sight.stack + source) or is_blocked(sight.frames, source)
-            yield Sign.DOUBT if may_spin else Sign.WORK
+            yield Sign.DOUBT if may_spin or vitals.may_wait_in_mpi else Sign.WORK
 
     def _state(self, sight: _Sight) -> State:
         source = self._source(sight)

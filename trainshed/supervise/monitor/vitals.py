@@ -23,6 +23,8 @@ class Vitals(NamedTuple):
     has_woken: bool
     """Its main thread has slept and woken."""
     waits_for_disk: bool
+    may_wait_in_mpi: bool
+    """mpi4py waits by spinning in a call that has no frame, under any name that a script likes."""
 
 
 class _Thread(NamedTuple):
@@ -54,12 +56,13 @@ class Pulse:
         self._threads |= threads
         busy = [tid for tid, thread in threads.items() if self._is_busy(tid, thread, tid == pid)]
         # Horovod has one thread that polls the other ranks for as long as the process lives.
-        excused = int(pid not in busy and len(busy) == 1 and _has_horovod(pid))
+        excused = int(pid not in busy and len(busy) == 1 and _has_loaded(pid, "horovod"))
         main, before = threads.get(pid), self._before.get(pid)
         return Vitals(
             is_busy=len(busy) > excused,
             has_woken=bool(main and before and main.sleeps != before.sleeps),
             waits_for_disk=any(thread.state == "D" for thread in threads.values()),
+            may_wait_in_mpi=pid in busy and _has_loaded(pid, "mpi4py"),
         )
 
     def _is_busy(self, tid: int, thread: _Thread, is_main: bool) -> bool:
@@ -94,10 +97,10 @@ def _read_threads(pid: int) -> dict[int, _Thread]:
     return threads
 
 
-def _has_horovod(pid: int) -> bool:
+def _has_loaded(pid: int, package: str) -> bool:
     try:
         with open(f"/proc/{pid}/maps", errors="replace") as lines:
-            return any("/horovod/" in line for line in lines)
+            return any(f"/{package}/" in line for line in lines)
     except OSError:
         return False
 
