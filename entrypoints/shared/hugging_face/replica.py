@@ -1,6 +1,7 @@
 """This rank's part in one copy of the model: all of it under DDP, or a shard under FSDP2."""
 
 import contextlib
+import ctypes
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -20,6 +21,8 @@ from .order import Piece
 from .task import Batch, Task
 
 T = TypeVar("T")
+_M_MMAP_THRESHOLD = -3
+"""From glibc's malloc.h."""
 
 
 class Replica:
@@ -48,6 +51,10 @@ class Replica:
             model.compile(dynamic=True)
         self._parallel = model
         if self.is_sharded:
+            if not self.hardware.has_gpu:
+                # If glibc keeps the gathered blocks, they split up its heap, until each rank has
+                # several times the whole model. So large tensors go back to the kernel.
+                ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**20)
             mesh = init_device_mesh(self.hardware.device.type, (self.count,))
             options = {"mesh": mesh, "reshard_after_forward": "shard_grad_op" not in args.fsdp}
             for block in _blocks(model):
