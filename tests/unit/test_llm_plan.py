@@ -1,5 +1,6 @@
 """What `trainshed plan` says of an llm job, with no framework."""
 
+import gzip
 import json
 import re
 import subprocess
@@ -41,10 +42,11 @@ def test_plan_warns_of_a_job_that_cannot_fit(changes, fits):
 
 
 def test_the_gpus_of_each_instance_type_are_those_that_ec2_describes():
-    described = json.loads((files("moto") / "ec2/resources/instance_types.json").read_text())
+    packed = (files("moto") / "ec2/resources/instance_types.json.gz").read_bytes()
+    described = json.loads(gzip.decompress(packed))
     for family, (gibibytes, counts) in _FAMILIES.items():
         sizes = [name for name in described if re.fullmatch(rf"{family}\.\d*xlarge", name)]
-        assert sizes or family == "p5e", family
+        assert sizes or family in ("p3", "p5e"), family  # moto lacks these.
         for name in sizes:
             (gpus,) = described[name]["GpuInfo"]["Gpus"]
             assert counts.get(name.split(".")[1], 1) == gpus["Count"], name
