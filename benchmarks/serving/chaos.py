@@ -2,7 +2,7 @@
 
     python benchmarks/serving/chaos.py [SECONDS]
 
-The handler notes each request that it begins, so a failed one can be traced to its worker.
+The handler copies all that its worker is about to read, so a failed request can be traced there.
 """
 
 import asyncio
@@ -21,16 +21,23 @@ from servers import OURS, first_answer, model_root, running
 
 CLIENTS, WORKERS = 16, 3
 HANDLER = """
-import json, os, time
+import json, os, socket, time
 
 def model_fn(model_dir):
-    return open(f"{model_dir}/begun-{os.getpid()}", "w", buffering=1)
+    copy = open(f"{model_dir}/read-{os.getpid()}", "wb", buffering=0)
+
+    # A note made after the read would miss a request whose worker is killed between the two.
+    def readinto(self, buffer):
+        size = copy.write(self._sock.recv(len(buffer), socket.MSG_PEEK))
+        return size and self._sock.recv_into(buffer, size)
+
+    socket.SocketIO.readinto = readinto
+    return "model"
 
 def input_fn(body, content_type):
     return json.loads(body)["id"]
 
-def predict_fn(number, notes):
-    print(number, file=notes)
+def predict_fn(number, model):
     busy_until = time.process_time() + 0.005
     while time.process_time() < busy_until:
         pass
@@ -53,9 +60,12 @@ async def storm(server, seconds):
     numbers, dice = itertools.count(1), random.Random(0)
     counts, failed, killed, pings = collections.Counter(), [], [], []
 
+    def post(session, number, **body):
+        return session.post(f"{url}/invocations", headers={"X-Id": f"request-{number}"}, **body)
+
     async def ask(session):
         number = next(numbers)
-        async with session.post(f"{url}/invocations", json={"id": number}) as response:
+        async with post(session, number, json={"id": number}) as response:
             if response.status == 200:
                 assert await response.json() == {"id": number}
                 counts["answered"] += 1
@@ -63,8 +73,12 @@ async def storm(server, seconds):
                 failed.append(number)
 
     async def misbehave(session):
-        async with session.post(f"{url}/invocations", data=dice.choice(BAD_BODIES)) as response:
-            counts[f"bad bodies that got {response.status}"] += 1
+        number = next(numbers)
+        async with post(session, number, data=dice.choice(BAD_BODIES)) as response:
+            if 400 <= response.status < 500:
+                counts["bad bodies refused"] += 1
+            else:
+                failed.append(number)
         _, writer = await asyncio.open_connection("127.0.0.1", server.port)
         writer.write(dice.choice(BAD_HTTP))
         await asyncio.sleep(0.05)
@@ -99,14 +113,15 @@ def main(seconds=60):
     with model_root(HANDLER) as root, running(OURS, root, workers=WORKERS) as server:
         first_answer(server, json.dumps({"id": 0}))
         counts, failed, killed, slowest_ping = asyncio.run(storm(server, float(seconds)))
-        notes = [(root / "model" / f"begun-{pid}").read_text().split() for pid in killed]
-    last_begun = {int(numbers[-1]) for numbers in notes if numbers}
-    others = [number for number in failed if number not in last_begun]
+        copies = [(root / "model" / f"read-{pid}").read_bytes() for pid in killed]
+    read = [re.findall(rb"request-(\d+)", copy) for copy in copies]
+    last_read = {int(numbers[-1]) for numbers in read if numbers}
+    others = [number for number in failed if number not in last_read]
     print(", ".join(f"{count:,} {what}" for what, count in sorted(counts.items())) + ".")
     print(f"The slowest /ping took {1000 * slowest_ping:.0f} ms.")
     print(
         f"{len(killed)} workers were killed, and {len(failed)} requests failed. "
-        f"{len(others)} of those were not the last that a killed worker had begun."
+        f"{len(others)} of those were not the last that a killed worker had read."
     )
     return bool(others) or slowest_ping > 2
 
