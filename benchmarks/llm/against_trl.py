@@ -8,12 +8,13 @@ The folder has train.jsonl and test.jsonl. Both sides get the same examples, mas
 `speed` gives real tokens a second after the first step, and the host's peak memory, with packing
 on and no activation checkpointing, for each way to lay 1,024 tokens out. TRL also runs with what
 we do only on CPUs: our allocator settings and oneDNN's linear layers. `loss` gives the validation
-loss. `answers` tunes only ours, for longer, and counts the greedy answers that end by themselves.
+loss. `answers` tunes for longer, and counts each model's answers that end by themselves.
 """
 
 import argparse
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -37,6 +38,8 @@ LOSS = {
     "logging_steps": 1,
 }
 EXAMPLES = {"speed": 36, "loss": 96, "answers": 600}
+DECODINGS = {"greedy": {"do_sample": False}, "sampled": {"do_sample": True}}
+LONGEST_ANSWER = 384
 SPEED = {"packing": True, "logging_first_step": True, "logging_steps": 10**6}
 
 
@@ -66,7 +69,7 @@ def run_trl(model, data, options, is_tuned=False):
     return json.loads(result.read_text()) | {"peak_gib": peak}
 
 
-def run_ours(model, data, options):
+def run_ours(model, data, options, export=None):
     with tempfile.TemporaryDirectory() as folder:
         layout = Layout(Path(folder))
         layout.config.mkdir(parents=True)
@@ -80,12 +83,12 @@ def run_ours(model, data, options):
         lines = (layout.output_data / "metrics.jsonl").read_text().splitlines()
         steps = [row for row in map(json.loads, lines) if "loss" in row]
         figures = json.loads((layout.output_data / "results.json").read_text())
-        generations = layout.output_data / "generations.json"
+        if export:
+            shutil.move(layout.model, export)
         return figures | {
             "losses": [row["loss"] for row in steps],
             "tokens_per_second": steps[-1]["tokens_per_second"],
             "peak_gib": peak,
-            "answers": json.loads(generations.read_text()) if generations.exists() else [],
         }
 
 
@@ -108,22 +111,38 @@ def compare_speed(model, data, lengths):
         print(f"Each at its best, llm has {ours / theirs:.2f} times the speed of {name}.")
 
 
-def compare_loss(model, data):
-    theirs = run_trl(model, data, LOSS)
-    ours = run_ours(model, data, LOSS | {"sample_generations": 0})
+def compare_loss(model, data, is_trl_tuned):
+    theirs = run_trl(model, data, LOSS, is_trl_tuned)
+    ours = run_ours(model, data, LOSS | {"sample_generations": 0}, export=data.parent / "llm")
     pairs = zip(ours["losses"], theirs["losses"], strict=True)
     print(f"The steps' losses differ by at most {max(abs(a - b) for a, b in pairs):.1e}.")
     print(f"Validation loss: {ours['eval_loss']:.5f}, and TRL's {theirs['eval_loss']:.5f}.")
 
 
-def count_endings(model, data):
-    ours = run_ours(model, data, LOSS | {"sample_generations": 16})
-    for entry in ours["answers"]:
-        print(json.dumps(entry["after"]), file=sys.stderr)
-    for when in ("before", "after"):
-        ended = sum(entry[when]["has_ended"] for entry in ours["answers"])
-        print(f"{when.title()}, {ended} of {len(ours['answers'])} answers end by themselves.")
-    print(f"Validation loss: {ours['eval_loss']:.5f}.")
+def count_endings(name, folder, data):
+    """With transformers alone, and the folder's own template and stop tokens."""
+    import torch
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, padding_side="left")
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    prompts = [json.loads(line)["prompt"] for line in (data / "validation.jsonl").open()]
+    inputs = tokenizer.apply_chat_template(
+        prompts, add_generation_prompt=True, padding=True, return_tensors="pt"
+    )
+    for way, options in DECODINGS.items():
+        torch.manual_seed(0)
+        rows = model.generate(**inputs, max_new_tokens=LONGEST_ANSWER, **options)
+        answers = rows[:, inputs["input_ids"].shape[1] :]
+        stop_tokens = torch.tensor(model.generation_config.eos_token_id)
+        ended = torch.isin(answers, stop_tokens).any(1)
+        texts = tokenizer.batch_decode(answers[ended], skip_special_tokens=True)
+        in_form = sum(text.rpartition("\n")[2].startswith("#### ") for text in texts)
+        print(
+            f"{name}, {way}: {len(texts)} of {len(prompts)} answers end by themselves, "
+            f"{in_form} of them at GSM8K's last line.",
+            flush=True,
+        )
 
 
 def main():
@@ -146,10 +165,11 @@ def main():
             compare_speed(model, data, arguments.lengths)
             return
         write_examples(arguments.gsm8k / "test.jsonl", data / "validation.jsonl", 32)
-        if arguments.what == "loss":
-            compare_loss(model, data)
-        else:
-            count_endings(model, data)
+        # The check of the losses has none of our code on TRL's side. The long run needs the speed.
+        compare_loss(model, data, is_trl_tuned=arguments.what == "answers")
+        if arguments.what == "answers":
+            count_endings("llm", Path(folder, "llm"), data)
+            count_endings("TRL", Path(folder, "trl"), data)
 
 
 if __name__ == "__main__":

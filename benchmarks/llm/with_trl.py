@@ -1,6 +1,8 @@
 """The yardstick, which against_trl.py starts: one run of TRL's SFTTrainer.
 
 with_trl.py MODEL DATA_FOLDER OPTIONS_AS_JSON RESULT.json [onednn]
+
+A model that was evaluated is left in the folder `trl`, beside the result.
 """
 
 import json
@@ -50,7 +52,10 @@ def main(model, data, options, result, onednn=""):
         if onednn:
             speed_up_linear_layers(trainer.model)
         trainer.train()
-        figures = trainer.evaluate() if validation.exists() else {}
+        figures = {}
+        if validation.exists():
+            figures = trainer.evaluate()
+            trainer.save_model(Path(result).with_name("trl"))
     figures["losses"] = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
     # TRL's own count of tokens has the padding too. This one is right for one epoch, in order.
     rows = list(trainer.train_dataset["input_ids"])[config.per_device_train_batch_size :]
