@@ -119,6 +119,12 @@ def test_a_save_keeps_none_of_the_loops_tensors_alive(hosts, tree):
     assert "saved step 3" in hosts.last[0].log and "The last output is None" in hosts.last[0].log
 
 
+def test_a_corpus_among_the_loops_variables_is_not_saved(hosts, tree):
+    write_loop(tree, "corpus = 'x' * 20_000_000")
+    assert hosts.run(tree) == [0]
+    assert 0 < sum(path.stat().st_size for path in tree.checkpoints.rglob("*.pickle")) < 10**6
+
+
 def test_a_save_that_fails_is_a_warning(hosts, tree):
     assert hosts.run(write_loop(tree, "state['format'] = lambda: 0")) == [0]
     assert "The checkpoint of step 6 could not be written" in tree.job_record["warnings"][0]

@@ -93,8 +93,10 @@ def load_states(owners: Iterable[Attributes], states: list[tuple[str, dict[str, 
 def count_numbers(value: Any, with_arrays: bool = True, depth: int = 0) -> float:
     """How many numbers it holds, or infinity if it is not plain data."""
     kind = type(value)
-    if value is None or kind in (bool, int, float, str, bytes) or isinstance(value, PurePath):
+    if value is None or kind in (bool, int, float) or isinstance(value, PurePath):
         return 1
+    if kind in (str, bytes):  # A script may hold its whole corpus as one text.
+        return 1 + len(value) // 100
     if kind.__module__ == "numpy" and hasattr(value, "dtype") and hasattr(value, "size"):
         is_plain = not value.dtype.hasobject and (with_arrays or value.ndim == 0)
         return int(value.size) if is_plain else math.inf
