@@ -92,7 +92,7 @@ _STEP = re.compile(
 _COLLECTIVE_CALL = re.compile(
     r"\b([Bb]arrier|[Aa]llreduce|[Aa]llgatherv?|[Aa]lltoallv?|[Bb]cast|[Ss]endrecv|[Ww]aitall)\("
     r"|\.(Recv|Send|Ssend|Probe|Gatherv?|Scatterv?|Reduce|Wait|Waitany|Waitsome)\("
-    r"|(?i:comm)\w*\.(recv|s?send|probe|gather|scatter|reduce)\("
+    r"|(?i:comm)\w*\.(?i:recv|s?send|probe|gather|scatter|reduce)v?\("
     r"|\b(work|handle|req|request)\.wait\(\)"
 )
 _BLOCKED_CALL = re.compile(r"\.(item|cpu|tolist|block_until_ready)\(\)|torch\.isnan\(")
