@@ -60,6 +60,7 @@ class Variables:
                 self._data.add(key)
             elif count <= LARGE and isinstance(value, list | dict | set):
                 self._containers[key] = value
+        self._keys_by_id = {id(each): key for key, each in self._containers.items()}
         self._first_values, self._first_contents = self._values(), self._contents()
         self._first_sums = {key: _sums(model) for key, model in self._models.items()}
 
@@ -101,7 +102,7 @@ class Variables:
 
     def _dump(self, value: Any) -> bytes:
         """The containers go by their names, so that what shared one still does when resumed."""
-        keys = {id(each): key for key, each in self._containers.items()}
+        keys = self._keys_by_id
 
         class Pickler(pickle.Pickler):
             def persistent_id(self, each: object) -> _Key | None:
