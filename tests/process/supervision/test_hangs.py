@@ -196,6 +196,30 @@ def test_a_hang_is_seen_through_launchers(hosts, tree):
     assert_rank_2_is_named(tree, "algo-1")
 
 
+@pytest.mark.parametrize(
+    ("obstacle", "removal"),
+    [
+        ("sys.modules['threading'] = type(sys)('half imported')", "del sys.modules['threading']"),
+        ("setrlimit(RLIMIT_NOFILE, (0, limit[1]))", "setrlimit(RLIMIT_NOFILE, limit)"),
+    ],
+    ids=["an import under way", "no descriptor left"],
+)
+def test_a_probe_that_could_not_answer_once_is_heard_again(
+    hosts, tree, ptrace_denied, obstacle, removal
+):
+    script = f"""
+        import sys, time
+        from resource import RLIMIT_NOFILE, getrlimit, setrlimit
+        limit = getrlimit(RLIMIT_NOFILE)
+        {obstacle}
+        time.sleep(1.5)
+        {removal}
+        for i in range(70): time.sleep(0.1)
+    """
+    sent = {"trainshed_hang_timeout": 4}
+    assert hosts.run(tree.write(sent, script=script), python=ptrace_denied) == [0]
+
+
 def test_silent_work_on_one_rank_is_no_hang(hosts, ptrace_denied):
     """All the kinds run at once, as jobs of their own, each with a second host that only waits."""
     jobs = {}

@@ -79,27 +79,39 @@ class Watcher:
             return
         finally:
             self._handshake.release()
-        recorder, is_last = samples.Recorder(self._main), False
-        while not is_last:
-            if self.is_sampled:
+        recorder = samples.Recorder(self._main)
+        self._serve(recorder)
+        try:
+            if recorder.batches:  # A program that ends at once has nothing to tell.
+                self._write_samples(recorder)
+        except Exception:
+            pass
+        self._handshake.release()
+        _signal.sigwait([])
+
+    def _serve(self, recorder: "samples.Recorder") -> None:
+        """Takes samples and answers questions, until the program ends."""
+        owes_answer = False
+        while True:
+            if self.is_sampled or owes_answer:
                 is_asked = _signal.sigtimedwait([ASK], samples.pause()) is not None
             else:
                 is_asked = bool(_signal.sigwait([ASK]))
-            is_last = self._is_leaving
+            if self._is_leaving:
+                return
+            # `train` does not ask twice, and takes silence for a process that stands still. So an
+            # answer that fails, as during an import or with no descriptor left, is tried again.
+            owes_answer |= is_asked
             try:
-                if is_last:
-                    if recorder.batches:  # A program that ends at once has nothing to tell.
-                        self._write_samples(recorder)
-                elif is_asked:
-                    self._answer()
-                else:
+                if self.is_sampled and not is_asked:
                     recorder.sample()
                     if recorder.is_due:
                         self._write_samples(recorder)
+                if owes_answer:
+                    self._answer()
+                    owes_answer = False
             except Exception:
                 pass
-        self._handshake.release()
-        _signal.sigwait([])
 
     def _write_samples(self, recorder: "samples.Recorder") -> None:
         batch = recorder.take_batch(f"{rank()}\t{self._has_joined():d}")
