@@ -1,5 +1,6 @@
 """The `train` executable: /opt/ml -> Job -> Plan -> workers -> Verdict -> /opt/ml/output."""
 
+import gc
 import os
 import sys
 
@@ -24,6 +25,7 @@ def main() -> int:
         print(_USAGE)
         return 0
     inbox = open_inbox()
+    gc.freeze()  # Searching the imported modules for garbage at exit is a tenth of an empty job.
     layout = Layout.from_environment(os.environ)
     try:
         prepare_output(layout)
