@@ -86,9 +86,13 @@ def frames_in(text: str) -> list[Frame]:
     return [Frame(file, int(line), function) for file, line, function in _FRAME.findall(text)]
 
 
+def is_library(frame: Frame) -> bool:
+    return _LIBRARY.search(frame.file) is not None
+
+
 def own_frame(frames: Sequence[Frame], code: Path) -> Frame | None:
     """The innermost of the user's own, or else simply the innermost."""
-    outside_libraries = [frame for frame in frames if not _LIBRARY.search(frame.file)]
+    outside_libraries = [frame for frame in frames if not is_library(frame)]
     return shortened((outside_libraries or frames)[-1], code) if frames else None
 
 

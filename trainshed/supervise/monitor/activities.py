@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..diagnose.tracebacks import Frame
+from ..diagnose.tracebacks import Frame, is_library
 
 
 class Activity(str, enum.Enum):
@@ -97,12 +97,11 @@ _COLLECTIVE_CALL = re.compile(
 )
 _BLOCKED_CALL = re.compile(r"\.(item|cpu|tolist|block_until_ready)\(\)|torch\.isnan\(")
 _DELEGATING_CALL = re.compile(r"os\.(system|wait\w*)\(")
-_LIBRARY = re.compile(r"-packages/(?!trainshed_models/)|/lib/python3|/trainshed/launchers/|^<")
 
 
 def is_own(frame: Frame) -> bool:
     """A built-in model's code counts as the user's."""
-    return not _LIBRARY.search(frame.file)
+    return "/trainshed_models/" in frame.file or not is_library(frame)
 
 
 def classify(stack: Sequence[Frame], source: str) -> Activity:
