@@ -20,7 +20,7 @@ def epochs(
     """Each epoch that is left, with its numbered batches that are left.
 
     `objects` are saved and restored. Each has `state_dict` and `load_state_dict`, or is a dict.
-    So are the caller's schedulers, and its counters and other models if the loop changes them.
+    So are the caller's schedulers, and its counters and copies of weights if the loop changes them.
     Outside a job, and with auto_resume off, this only counts.
     """
     for name, each in objects.items():

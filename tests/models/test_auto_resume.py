@@ -19,7 +19,7 @@ OTHER_RELEASES = os.environ.get("TEST_RELEASES", "")
         ("trainer", 2, "plain:2 fsdp:2"),
         ("lightning", 1, "plain:2 workers:3 accumulated steps:2 thawing best:3"),
         ("lightning", 2, "plain:2 fsdp:2"),
-        ("loop", 1, "plain accumulated careless predicting:2"),
+        ("loop", 1, "plain accumulated careless best unison:3 predicting:2"),
         ("loop", 2, "plain fsdp"),
     ],
 )
@@ -119,8 +119,51 @@ def test_a_save_keeps_none_of_the_loops_tensors_alive(hosts, tree):
     assert "saved step 3" in hosts.last[0].log and "The last output is None" in hosts.last[0].log
 
 
+def test_weights_that_the_loop_has_replaced_are_not_kept_alive(hosts, tree):
+    script = """
+    import copy, torch, weakref
+    from trainshed.resumable import epochs
+
+    def train():
+        model = torch.nn.Linear(1, 1)
+        weights, twin = copy.deepcopy(model.state_dict()), copy.deepcopy(model)
+        for epoch, batches in epochs(2, range(1), model=model):
+            for _ in batches:
+                old = weakref.ref(weights["bias"]), weakref.ref(twin)
+                weights, twin = copy.deepcopy(model.state_dict()), copy.deepcopy(model)
+                print("Alive:", [each() for each in old])
+
+    train()
+    """
+    tree.write({"trainshed_checkpoint_every": 1e-6}, script=script).checkpoints.mkdir(exist_ok=True)
+    assert hosts.run(tree) == [0]
+    assert "saved step 1" in hosts.last[0].log
+    assert hosts.last[0].log.count("Alive: [None, None]") == 2
+
+
 def test_a_corpus_among_the_loops_variables_is_not_saved(hosts, tree):
     write_loop(tree, "corpus = 'x' * 20_000_000")
+    assert hosts.run(tree) == [0]
+    assert 0 < sum(path.stat().st_size for path in tree.checkpoints.rglob("*.pickle")) < 10**6
+
+
+def test_batches_and_weights_that_never_change_are_not_saved(hosts, tree):
+    script = """
+    import copy, torch
+    from trainshed.resumable import epochs
+
+    model = torch.nn.Linear(1000, 1000)
+    pretrained, parameters = copy.deepcopy(model.state_dict()), list(model.parameters())
+    optimizer = torch.optim.SGD(parameters, 0.1, momentum=0.9)
+    for epoch, batches in epochs(1, range(2), model=model, optimizer=optimizer):
+        for _ in batches:
+            batch = {"inputs": torch.ones(1000, 1000)}
+            outputs = [model(batch["inputs"])]
+            outputs[0].mean().backward()
+            optimizer.step()
+            own = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+    """
+    tree.write(script=script).checkpoints.mkdir(exist_ok=True)
     assert hosts.run(tree) == [0]
     assert 0 < sum(path.stat().st_size for path in tree.checkpoints.rglob("*.pickle")) < 10**6
 

@@ -46,7 +46,7 @@ class Loop:
     ) -> None:
         # An optimizer that was not named may belong to another loop, and never step in this one.
         self._awaits_steps = any(isinstance(o, torch.optim.Optimizer) for o in objects.values())
-        self._variables = Variables(caller, objects.values())
+        self._variables = Variables(caller, objects)
         objects = {**objects, **self._variables.helpers}
         self._epochs, self._loader = epochs, loader
         self._models = {n: o for n, o in objects.items() if isinstance(o, torch.nn.Module)}
@@ -66,6 +66,7 @@ class Loop:
         try:
             with fit:
                 fit.open(self._describe)
+                self._variables.release()
                 first = self._resume(fit.resumed) if fit.resumed else 0
                 for epoch in range(first, 0 if fit.was_finished else self._epochs):
                     yield epoch, self._batches(epoch)
