@@ -50,7 +50,7 @@ class Loop:
         objects = {**objects, **self._variables.helpers}
         self._epochs, self._loader = epochs, loader
         self._models = {n: o for n, o in objects.items() if isinstance(o, torch.nn.Module)}
-        self._optimizers = [o for o in objects.values() if isinstance(o, torch.optim.Optimizer)]
+        self._optimizers = self._variables.optimizers
         shared = {id(each) for name in self._models for each in self._parts(name)}
         shared |= set(map(id, self._models.values()))
         self._others = {name: each for name, each in objects.items() if id(each) not in shared}

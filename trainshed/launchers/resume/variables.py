@@ -50,6 +50,8 @@ class Variables:
         with self._scopes.open() as scopes:
             variables = self._unnamed(scopes)
             self._sort(variables)
+            objects = [*named.values(), *self.helpers.values()]
+            self.optimizers = [each for each in objects if isinstance(each, torch.optim.Optimizer)]
             self._paired = _paired_lists(list(variables.values()))
             packer = self._packer()
             self._first_values = self._values(scopes, packer)
@@ -143,16 +145,12 @@ class Variables:
     def _packer(self) -> Packer:
         named = {name: each for name, each in self._named.items() if is_module(each)}
         whole = {name: each for name, each in named.items() if not is_sharded(each)}
-        return Packer(self._containers, {**whole, **self._models}, self._optimizers())
-
-    def _optimizers(self) -> list[Any]:
-        objects = [*self._named.values(), *self.helpers.values()]
-        return [each for each in objects if isinstance(each, torch.optim.Optimizer)]
+        return Packer(self._containers, {**whole, **self._models}, self.optimizers)
 
     def _loose_parameters(self) -> list[Any]:
         models = [*filter(is_module, self._named.values()), *self._models.values()]
         known = {id(each) for model in models for each in model.parameters()}
-        groups = [group for each in self._optimizers() for group in each.param_groups]
+        groups = [group for each in self.optimizers for group in each.param_groups]
         trained = [each for group in groups for each in group["params"]]
         return [each for each in trained if id(each) not in known and is_plain_tensor(each)]
 
@@ -204,7 +202,8 @@ def _paired_lists(values: list[Any]) -> list[list[str]]:
     """Those that would be kept, and are as long as a list or an array that is not."""
     lists = [each for each in values if type(each) in (list, tuple)]
     kept = [each for each in lists if _count(each) <= LARGE]
-    lengths = {len(each) for each in lists if _count(each) > LARGE}
+    kept_ids = set(map(id, kept))
+    lengths = {len(each) for each in lists if id(each) not in kept_ids}
     for each in values:
         is_table = type(each).__module__.partition(".")[0] in ("numpy", "pandas", "scipy")
         if is_plain_tensor(each) or (is_table and type(getattr(each, "shape", None)) is tuple):
